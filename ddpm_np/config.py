@@ -16,6 +16,8 @@ from .schedule import SCHEDULES, alpha_bars
 from .training import Recipe
 
 LARGENESS = {"small": 0.0, "large": 1.0}  # of the reverse step's variance
+VARIANCES = (*LARGENESS, "learned")
+MAX_CLASSES = 2**16
 MAX_SIDE = 2048
 MAX_WIDTH = 4096
 MAX_PARAMETERS = 2_000_000_000
@@ -33,6 +35,7 @@ class Diffusion:
     predict: str = "eps"
     variance: str = "large"  # when sampling takes all the timesteps
     clip: float | None = 1.0  # the estimate of x_0 is kept within plus and minus this
+    class_names: tuple[str, ...] = ()  # a further label of the network's means "any class"
 
     def betas(self) -> Array:
         if isinstance(self.schedule, str):
@@ -52,8 +55,22 @@ def validate_diffusion(diffusion: Diffusion) -> None:
     usable = betas.shape == (diffusion.timesteps,) and (betas > 0).all() and (betas < 1).all()
     require(usable, "there must be one beta for each timestep, above 0 and below 1")
     require(diffusion.clip is None or diffusion.clip > 0, "the clipping range must be above 0")
-    require_choice("--variance", diffusion.variance, LARGENESS)
+    require_choice("--variance", diffusion.variance, VARIANCES)
     require_choice("--predict", diffusion.predict, TARGETS)
+
+
+def validate_model(unet: UNetConfig, diffusion: Diffusion) -> None:
+    validate_unet(unet)
+    validate_diffusion(diffusion)
+    names = diffusion.class_names
+    require(
+        unet.outputs == 1 + (diffusion.variance == "learned"),
+        "out_channels must be twice in_channels if variance_type is learned_range, and else equal",
+    )
+    require(
+        unet.labels - len(names) in (0, bool(names)) and all(isinstance(n, str) for n in names),
+        f"it has {unet.labels} class embeddings, and needs as many names or one fewer",
+    )
 
 
 def validate_unet(unet: UNetConfig) -> None:
@@ -62,6 +79,8 @@ def validate_unet(unet: UNetConfig) -> None:
     require_int("--channels", unet.channels, 1, 3)
     require_int("--blocks", unet.blocks, 1, 16)
     require_fraction("--dropout", unet.dropout)
+    require_int("the number of classes", unet.labels, 0, MAX_CLASSES + 1)
+    require_int("out_channels / in_channels", unet.outputs, 1, 2)
     require_int("groups", unet.groups, 1, MAX_WIDTH)
     for width in unet.widths:
         require_int("--width times each of --multipliers", width, 4, MAX_WIDTH)
@@ -105,6 +124,10 @@ def validate_recipe(recipe: Recipe, diffusion: Diffusion) -> None:
         recipe.loss == "vlb" or TARGETS[diffusion.predict].ideal,
         f"--predict {diffusion.predict} needs --loss vlb: the paper found an unweighted squared "
         "error on it unstable",
+    )
+    require(
+        (recipe.loss == "hybrid") == (diffusion.variance == "learned"),
+        "this model learns its variance, which needs --loss hybrid",
     )
     require(
         (diffusion.predict, recipe.loss) != ("x0", "vlb"),

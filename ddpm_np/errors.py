@@ -19,6 +19,11 @@ def require_int(name: str, value: Any, low: int, high: int) -> None:
     require(fits, f"{name} must be a whole number from {low} to {high}, not {value!r}")
 
 
+def require_number(name: str, value: Any, low: float, high: float) -> None:
+    fits = isinstance(value, Real) and low <= float(value) <= high
+    require(fits, f"{name} must be a number from {low} to {high}, not {value!r}")
+
+
 def require_fraction(name: str, value: Any) -> None:
     fits = isinstance(value, Real) and 0 <= float(value) < 1
     require(fits, f"{name} must be at least 0 and below 1, not {value!r}")

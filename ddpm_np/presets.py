@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
-from .config import Diffusion, validate_diffusion, validate_recipe, validate_unet
+from .config import Diffusion, validate_model, validate_recipe, validate_unet
 from .errors import require, require_int
 from .nn.config import UNetConfig
 from .training import Recipe
@@ -87,6 +87,7 @@ def fine_tuning_plan(
     """The preset's recipe, more gently, for a model whose weights fix everything else."""
     options = given(options)
     own = asdict(diffusion) | {"channels": unet.channels, "blocks": unet.blocks}
+    del own["class_names"]  # those are the new data's
     for name in ("width", "multipliers", "attention", *own):
         require(
             name not in options or options[name] == own.get(name),
@@ -99,6 +100,8 @@ def fine_tuning_plan(
         recipe = replace(recipe, lr=recipe.lr / 4)
     if diffusion.predict == "mean":
         recipe = replace(recipe, loss="vlb")
+    if diffusion.variance == "learned":
+        recipe = replace(recipe, loss="hybrid")
     return finish(unet, diffusion, recipe, options)
 
 
@@ -115,7 +118,11 @@ def recipe_for(preset: str, width: int) -> Recipe:
 
 def finish(unet: UNetConfig, diffusion: Diffusion, recipe: Recipe, options: Options) -> Plan:
     diffusion, recipe = override(diffusion, options), override(recipe, options)
-    validate_diffusion(diffusion)
+    if recipe.loss == "hybrid":
+        unet, diffusion = replace(unet, outputs=2), replace(diffusion, variance="learned")
+    if diffusion.class_names:
+        unet = replace(unet, labels=len(diffusion.class_names) + 1)
+    validate_model(unet, diffusion)
     validate_recipe(recipe, diffusion)
     return Plan(unet, diffusion, replace(recipe, warmup=min(recipe.warmup, recipe.max_steps // 10)))
 

@@ -16,11 +16,10 @@ import numpy as np
 from . import progress
 from .arrays import Array
 from .errors import UserError, require
-from .nn.network import Loss, Network
+from .nn.network import Inputs, Loss, Network
 from .ops.device import find_cupy, select_ops
 from .ops.reference import Ops
 from .ops.threads import available_cores
-from .rng import Random
 
 SIZE_SETTINGS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # of Open MPI; of MPICH, Intel MPI and srun
 
@@ -105,10 +104,8 @@ class SharedNetwork(Network):
             name = ranks.everyones(self.nccl.get_unique_id() if ranks.rank == 0 else None)[0]
             self.gpus = self.nccl.NcclCommunicator(ranks.size, name, ranks.rank)
 
-    def gradient(
-        self, params: Array, x_t: Array, t: Array, random: Random, loss: Loss
-    ) -> tuple[Array, Array]:
-        batch, rank, size = len(x_t), self.ranks.rank, self.ranks.size
+    def gradient(self, params: Array, inputs: Inputs, loss: Loss) -> tuple[Array, Array]:
+        batch, rank, size = len(inputs), self.ranks.rank, self.ranks.size
         mine = slice(batch * rank // size, batch * (rank + 1) // size)
         share = (mine.stop - mine.start) / batch
 
@@ -116,7 +113,7 @@ class SharedNetwork(Network):
             losses, doutput = loss(output, slice(mine.start + rows.start, mine.start + rows.stop))
             return share * losses, share * doutput
 
-        total, grad = super().gradient(params, x_t[mine], t[mine], random[mine], my_loss)
+        total, grad = super().gradient(params, inputs[mine], my_loss)
         return self.all_reduce(self.ops.xp.array(total, np.float32)), self.all_reduce(grad)
 
     def all_reduce(self, array: Array) -> Array:

@@ -1,25 +1,30 @@
 """From the user's options to a sampler and its timesteps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Real
 from typing import NamedTuple
 
-from .arrays import Array
-from .config import LARGENESS, Diffusion
-from .errors import require, require_choice, require_int
+from .config import VARIANCES, Diffusion
+from .errors import require, require_choice, require_int, require_number
 from .extensions.ddim import ddim, quadratic_times
-from .sampling import ancestral
+from .extensions.dpm_solver import dpm_solver, log_snr_times
+from .extensions.repaint import resampled
+from .sampling import Sampler, ancestral
 from .schedule import uniform_times
 
-SAMPLERS: dict[str, Callable[..., Iterator[Array]]] = {"ancestral": ancestral, "ddim": ddim}
-SPACINGS = {"uniform": uniform_times, "quadratic": quadratic_times}
+SAMPLERS: dict[str, Sampler] = {"ancestral": ancestral, "ddim": ddim, "dpm++": dpm_solver}
+SPACINGS: dict[str, Callable[[Sequence[float], int], list[int]]] = {
+    "uniform": lambda abar, steps: uniform_times(len(abar) - 1, steps),
+    "quadratic": lambda abar, steps: quadratic_times(len(abar) - 1, steps),
+    "logsnr": log_snr_times,
+}
 
 
 class Route(NamedTuple):
-    sampler: Callable[..., Iterator[Array]]
+    sampler: Sampler
     times: list[int]
-    largeness: float
+    variance: str
+    passes: int  # over each step
 
 
 def choose_route(
@@ -27,24 +32,40 @@ def choose_route(
     *,
     steps: int | None = None,
     sampler: str = "ancestral",
-    spacing: str = "uniform",
+    spacing: str | None = None,
     eta: float | None = None,
     variance: str | None = None,
+    resample: int = 1,
 ) -> Route:
-    T = diffusion.timesteps
-    steps = T if steps is None else steps
-    require_int("--steps", steps, 1, T)
+    steps = diffusion.timesteps if steps is None else steps
+    spacing = spacing or ("logsnr" if sampler == "dpm++" else "uniform")
+    require_int("--steps", steps, 1, diffusion.timesteps)
     require_choice("--sampler", sampler, SAMPLERS)
     require_choice("--spacing", spacing, SPACINGS)
+    require_int("--resample", resample, 1, 100)
     function = SAMPLERS[sampler]
     if eta is not None:
         require(sampler == "ddim", "--eta belongs to DDIM; add --sampler ddim")
-        require(
-            isinstance(eta, Real) and 0 <= float(eta) <= 1, f"--eta must be 0 to 1, not {eta!r}"
-        )
+        require_number("--eta", eta, 0, 1)
         function = partial(function, eta=float(eta))
-    require(sampler == "ancestral" or variance != "large", "DDIM has no large variance; use --eta")
+    if resample > 1:
+        function = resampled(function, resample)
+    chosen = choose_variance(diffusion, variance, steps)
+    require(
+        sampler == "ancestral" or variance in (None, "small"),
+        f"only --sampler ancestral has a {variance} variance; DDIM's noise is set by --eta",
+    )
+    times = SPACINGS[spacing](diffusion.alpha_bars().tolist(), steps)
+    return Route(function, times, chosen, resample)
+
+
+def choose_variance(diffusion: Diffusion, variance: str | None, steps: int) -> str:
     if variance is None:  # the large variance is right for all T steps only; else it is grainy
-        variance = diffusion.variance if steps == T else "small"
-    require_choice("--variance", variance, LARGENESS)
-    return Route(function, SPACINGS[spacing](T, steps), LARGENESS[variance])
+        grainy = diffusion.variance == "large" and steps < diffusion.timesteps
+        return "small" if grainy else diffusion.variance
+    require_choice("--variance", variance, VARIANCES)
+    require(
+        variance != "learned" or diffusion.variance == "learned",
+        "this model has no learned variance; train one with --loss hybrid",
+    )
+    return variance

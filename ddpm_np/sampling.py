@@ -17,6 +17,7 @@ class Estimate(NamedTuple):
 
 Denoiser = Callable[[Array, int], Estimate]  # (x_t, t) -> estimate
 Noise = Callable[[int], Array]  # t -> standard normal noise, shaped like x_t
+Sampler = Callable[..., Iterator[Array]]  # takes what `ancestral` takes
 
 
 def p_step(estimate: Estimate, x_t: Array, abar_t: Array, abar_s: Array) -> tuple[Array, Array]:
@@ -34,6 +35,10 @@ def ancestral(
 ) -> Iterator[Array]:
     """[DDPM Alg. 2] over decreasing times that end at 0. Yields x after each step."""
     for t, s in pairwise(times):
-        mean, variance = p_step(denoise(x, t), x, abar[t], abar[s])
-        x = mean + variance**0.5 * noise(t) if s > 0 else mean
+        estimate = denoise(x, t)
+        if s > 0:
+            mean, variance = p_step(estimate, x, abar[t], abar[s])
+            x = mean + variance**0.5 * noise(t)
+        else:  # the last step adds no noise, and its mean is the estimate itself
+            x = estimate.x_0
         yield x

@@ -1,7 +1,7 @@
 """Training: [DDPM Alg. 1], with the optimiser and the weight average around it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from .arrays import Array
 from .ema import ema_update, ramped_decay
 from .forward import Noised, from_pixels, q_sample
 from .loss import Objective, l_simple
-from .nn.network import Network
+from .nn.network import Inputs, Network
 from .rng import Random
+
+Labeller = Callable[[Array, Random], Array]  # which images were chosen -> their classes, or None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def train_steps(
     abar: Array,
     recipe: Recipe,
     objective: Objective = lambda eps_theta, batch: l_simple(eps_theta, batch.eps),
+    label: Labeller = lambda chosen, random: None,
 ) -> Iterator[Report]:
     """Train `state` in place on uint8 `images` (N, H, W, C), yielding after each step."""
     ops, xp = network.ops, network.ops.xp
@@ -73,7 +76,7 @@ def train_steps(
 
     @ops.replayable
     def train_step(chosen: Array, keys: Array, step: int, lr: float, decay: float) -> Array:
-        for_flip, for_t, for_eps, for_dropout = (Random(xp, keys).fork(i) for i in range(4))
+        for_flip, for_t, for_eps, for_dropout, for_label = map(Random(xp, keys).fork, range(5))
         x_0 = from_pixels(images[chosen])
         if recipe.flip:
             x_0 = xp.where(for_flip.chance(0.5, 1, 1, 1), x_0[:, :, ::-1], x_0)
@@ -84,7 +87,8 @@ def train_steps(
         def loss_of(output: Array, rows: slice) -> tuple[Array, Array]:
             return objective(output, Noised(x_0[rows], t[rows], eps[rows], x_t[rows]))
 
-        loss, grad = network.gradient(state.params, x_t, t, for_dropout, loss_of)
+        inputs = Inputs(x_t, t, for_dropout, label(chosen, for_label))
+        loss, grad = network.gradient(state.params, inputs, loss_of)
         norm = ops.norm(grad)
         vectors = grad, state.params, state.ema, state.m, state.v
         ops.elementwise(descend, vectors, norm, step, lr, decay, recipe)

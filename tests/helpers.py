@@ -1,16 +1,21 @@
 """Small data, small networks, and denoisers whose answer is known."""
 
 import time
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ddpm_np.checks.cases import TINY as TINY_UNET
 from ddpm_np.cli.main import main
 from ddpm_np.config import Diffusion
+from ddpm_np.forward import from_pixels
 from ddpm_np.model import Model
 from ddpm_np.nn.network import Network
 from ddpm_np.ops.cpu import CpuOps
+from ddpm_np.samplers import SAMPLERS
 from ddpm_np.sampling import Estimate
 
 ROOT = Path(__file__).parents[1]
@@ -35,9 +40,15 @@ def random_params(layout, seed=0):
     return params
 
 
+def fitted(config, diffusion):
+    labels = len(diffusion.class_names) + bool(diffusion.class_names)
+    return replace(config, labels=labels, outputs=1 + (diffusion.variance == "learned"))
+
+
 def random_model(config=TINY_UNET, diffusion=None, ops=None):
-    network = Network(config, ops or CpuOps(2))
-    return Model(network, diffusion or Diffusion(), random_params(network.layout))
+    diffusion = diffusion or Diffusion()
+    network = Network(fitted(config, diffusion), ops or CpuOps(2))
+    return Model(network, diffusion, random_params(network.layout))
 
 
 def mixture_x_0(x_t, abar_t, means, std, weights):
@@ -56,25 +67,49 @@ def mixture_denoiser(abar, means, std, weights=(1,), largeness=0.0):
 
 
 class GaussianModel(Model):
-    """The best possible network for pixels drawn from N(MEAN, STD^2), for each target."""
+    """The best possible network for pixels drawn from N(MEAN, STD^2), for each target.
 
-    MEAN, STD = 0.2, 0.15
+    With classes, the first is SHIFT darker, the second SHIFT lighter, and any class is neither.
+    """
 
-    def __init__(self, diffusion):
-        network = Network(TINY_UNET, CpuOps(1))
-        super().__init__(network, diffusion, network.layout.initial(0))
+    MEAN, STD, SHIFT = 0.2, 0.15, 0.1
+
+    def __init__(self, diffusion, ops=None):
+        network = Network(fitted(TINY_UNET, diffusion), ops or CpuOps(1))
+        super().__init__(network, diffusion, np.zeros(network.layout.size, np.float32))
         self.calls = []
 
-    def output(self, x_t, t):
-        self.calls.append(int(t[0]))
+    def output(self, x_t, t, labels=None):
         assert x_t.dtype == np.float32
-        abar, before = (np.array(self.abar)[u].reshape(-1, 1, 1, 1) for u in (t, t - 1))
-        x_0 = mixture_x_0(x_t, abar, [self.MEAN], self.STD, [1])
+        x_t, t = self.ops.to_host(x_t), self.ops.to_host(t)
+        self.calls.append(int(t[0]))
+        shift = 0 if labels is None else np.array([-1, 1, 0])[self.ops.to_host(labels)]
+        centre = self.MEAN + self.SHIFT * np.reshape(shift, (-1, 1, 1, 1))
+        abar, before = (np.reshape([self.abar[i] for i in u], (-1, 1, 1, 1)) for u in (t, t - 1))
+        spread = abar * self.STD**2 + 1 - abar
+        x_0 = centre + abar**0.5 * self.STD**2 / spread * (x_t - abar**0.5 * centre)
         eps, beta = (x_t - abar**0.5 * x_0) / (1 - abar) ** 0.5, 1 - abar / before
         mean = (x_t - beta / (1 - abar) ** 0.5 * eps) / (1 - beta) ** 0.5
         v = abar**0.5 * eps - (1 - abar) ** 0.5 * x_0
         outputs = {"eps": eps, "x0": x_0, "v": v, "mean": (mean - x_t) / beta**0.5}
-        return outputs[self.diffusion.predict].astype(np.float32)
+        output = outputs[self.diffusion.predict]
+        if self.diffusion.variance == "learned":
+            small = np.maximum(1 - before, 1e-9) / (1 - abar)  # both as shares of beta
+            true = (before * self.STD**2 + 1 - before) / spread
+            largeness = np.where(before < 1, 1 - np.log(true) / np.log(small), 0)
+            output = np.concatenate([output, 2 * largeness - 1 + 0 * output], axis=-1)
+        return self.xp.asarray(output.astype(np.float32))
+
+
+def check_every_combination(ops, schedule, predict):
+    """Guided by W, a class's Gaussian moves W times as far, and keeps its spread."""
+    variance = "small" if predict == "mean" else "learned"
+    model = GaussianModel(Diffusion(1000, schedule, predict, variance, 1.0, ("a", "b")), ops)
+    for sampler, guidance in product(SAMPLERS, (0, 1, 3)):
+        options = {"sampler": sampler, "spacing": "logsnr", "guidance": guidance}
+        x = from_pixels(model.sample(4, steps=30, class_="b", **options))
+        assert x.mean() == pytest.approx(model.MEAN + guidance * model.SHIFT, abs=0.02), options
+        assert x.std() == pytest.approx(model.STD, rel=0.25), options
 
 
 def wait_until(condition, process):

@@ -7,10 +7,12 @@ from ddpm_np.config import Diffusion
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.forward import from_pixels
+from ddpm_np.ops.cpu import CpuOps
+from ddpm_np.ops.reference import Ops
 from ddpm_np.samplers import SAMPLERS, SPACINGS
 from ddpm_np.sampling import Estimate, ancestral, p_step
 from ddpm_np.schedule import SCHEDULES, uniform_times
-from tests.helpers import GaussianModel, mixture_denoiser
+from tests.helpers import GaussianModel, check_every_combination, mixture_denoiser
 
 
 def run(sampler, denoise, abar, steps, count=6000, **options):
@@ -72,10 +74,25 @@ def test_every_combination_recovers_a_gaussian(schedule, predict, sampler, spaci
     assert x.std() == pytest.approx(model.STD, rel=0.15)
 
 
-@pytest.mark.parametrize("steps", [1, 53, 1000])
-def test_steps_is_the_number_of_network_calls(steps):
+@pytest.mark.parametrize(("schedule", "predict"), list(product(SCHEDULES, TARGETS)))
+@pytest.mark.parametrize("ops", [Ops(), CpuOps(1)], ids=["reference", "fast"])
+def test_every_combination_with_guidance(ops, schedule, predict):
+    check_every_combination(ops, schedule, predict)
+
+
+def test_a_learned_variance_is_the_default_and_restores_the_spread():
+    model = GaussianModel(Diffusion(timesteps=20, variance="learned"))
+    learned, small = (from_pixels(model.sample(variance=v)).std() for v in (None, "small"))
+    signal = model.abar[1] * model.STD**2  # only the last step, which adds no noise, loses any
+    expected = model.STD * (signal / (signal + 1 - model.abar[1])) ** 0.5
+    assert learned == pytest.approx(expected, rel=0.03) and small < 0.8 * learned
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("steps", [1, 2, 53, 1000])
+def test_steps_is_the_number_of_network_calls(steps, sampler):
     model = GaussianModel(Diffusion())
-    model.sample(2, steps=steps)
+    model.sample(2, steps=steps, sampler=sampler)
     assert len(set(model.calls)) == len(model.calls) == steps and model.calls[0] == 1000
 
 
@@ -89,8 +106,9 @@ def test_the_default_variance_follows_the_step_count():
 
 def test_x_0_is_clipped():
     x_t, eps = np.array([-9.0, 0.1, 9.0]), np.zeros(3)
-    assert GaussianModel(Diffusion()).x_0(x_t, eps, 0.25, 0.3).tolist() == [-1, 0.2, 1]
-    assert GaussianModel(Diffusion(clip=None)).x_0(x_t, eps, 0.25, 0.3).tolist() == [-18, 0.2, 18]
+    for clip, expected in ((1.0, [-1, 0.2, 1]), (None, [-18, 0.2, 18])):
+        estimate = GaussianModel(Diffusion(clip=clip)).estimate(x_t, eps, 0.25, 0.3, "small")
+        assert estimate.x_0.tolist() == expected
 
 
 def test_an_interpolation_runs_from_one_image_to_the_other():

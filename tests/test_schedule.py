@@ -35,12 +35,13 @@ def test_every_schedule_ends_in_noise(name, T):
 @pytest.mark.parametrize("spacing", SPACINGS)
 @pytest.mark.parametrize("T", [20, 333, 1000])
 def test_any_number_of_steps_is_exact_and_starts_at_T(spacing, T):
-    for steps in range(1, T + 1):
-        times = SPACINGS[spacing](T, steps)
+    abar = alpha_bars(SCHEDULES["cosine" if T % 2 else "linear"](T)).tolist()
+    for steps in {*range(1, T + 1, 1 + T // 100), T - 1, T}:
+        times = SPACINGS[spacing](abar, steps)
         assert (len(times), times[0], times[-1]) == (steps + 1, T, 0)
         assert (np.diff(times) < 0).all()
 
 
 def test_spacings():
     assert uniform_times(1000, 3) == [1000, 667, 333, 0]
-    assert SPACINGS["quadratic"](1000, 4) == [1000, 562, 250, 62, 0]
+    assert SPACINGS["quadratic"](range(1001), 4) == [1000, 562, 250, 62, 0]

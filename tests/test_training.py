@@ -22,13 +22,15 @@ def held_out_error(model):
     t = np.linspace(0.3, 0.7, 64).reshape(-1, 1, 1, 1) * model.diffusion.timesteps
     t = t.astype(int)
     x_t = q_sample(x_0, np.random.default_rng(0).normal(size=x_0.shape), abar[t])
-    guess = model.x_0(x_t, model.predict(x_t, t.ravel()), abar[t], abar[t - 1])
+    guess = model.estimate(x_t, model.predict(x_t, t.ravel()), abar[t], abar[t - 1], "small").x_0
     return np.mean((guess - x_0) ** 2)
 
 
 @pytest.mark.parametrize(
     ("predict", "loss"),
-    [(p, "simple") for p in ("eps", "x0", "v")] + [(p, "vlb") for p in ("eps", "v", "mean")],
+    [(p, "simple") for p in ("eps", "x0", "v")]
+    + [("eps", "hybrid")]
+    + [(p, "vlb") for p in ("eps", "v", "mean")],
 )
 def test_a_short_run_lowers_held_out_loss(predict, loss):
     options = TINY | {"predict": predict, "loss": loss}

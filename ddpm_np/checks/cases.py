@@ -42,18 +42,18 @@ def conv_case(name: str, geometry: Geometry, x: Shape, c_out: int) -> Case:
     return layer_case(f"convolution, {name}", make, x, (x[2], c_out))
 
 
-def time_case(config: UNetConfig) -> Case:
+def time_case(name: str, config: UNetConfig) -> Case:
     layout = Layout()
     layer = TimeEmbedding(layout, "time", config)
 
     def forward(run: Pass) -> Array:
-        return layer.forward(run, run.ops.xp.arange(3) * 499)
+        return layer.forward(run, run.ops.xp.arange(3) * 499, run.ops.xp.arange(3) % 2)
 
     def backward(run: Pass, dy: Array) -> tuple[()]:
         layer.backward(run, dy)
         return ()
 
-    return Case("time embedding", layout, [], forward, backward, {})
+    return Case(name, layout, [], forward, backward, {})
 
 
 def unet_case(name: str, config: UNetConfig, batch: int) -> Case:
@@ -85,7 +85,8 @@ def all_cases() -> Iterator[Case]:
     ):
         make = partial(GroupNorm, channels=15, norm=Norm(3, 1e-5, silu), dropout=dropout)
         yield layer_case(f"GroupNorm{name}", make, (5, 3, 2, 15))
-    yield time_case(TINY)
+    yield time_case("time embedding", TINY)
+    yield time_case("time and class embedding", replace(TINY, labels=3))
     for heads in (1, 3):
         config = replace(TINY, attention_head_dim=12 // heads)
         attention = partial(Attention, channels=12, config=config)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from ..config import LARGENESS
+from ..config import VARIANCES
 from ..errors import UserError
 from ..extensions.objectives import LOSSES
 from ..extensions.targets import TARGETS
@@ -70,7 +70,8 @@ def add_train(parser: Parser) -> None:
     add("--timesteps", type=int, metavar="T", help="steps of the forward process")
     add("--schedule", choices=SCHEDULES, help="how the noise grows")
     add("--predict", choices=TARGETS, help="what the network outputs (default: eps)")
-    add("--loss", choices=LOSSES, help="L_simple (the default), or the variational bound")
+    add("--loss", choices=LOSSES, help="default: simple; vlb is the bound; hybrid learns variance")
+    add("--conditional", action="store_true", help="learn classes, from labels or sub-folders")
     add_common(parser)
 
 
@@ -90,11 +91,25 @@ def add_sample(parser: Parser) -> None:
     add("--batch-size", type=int, metavar="N", help="images at a time (default: fits the device)")
     add("--steps", type=int, metavar="N", help="network calls, 1..T (default: T)")
     add("--sampler", choices=SAMPLERS, help="default: ancestral")
-    add("--variance", choices=LARGENESS, help="default: the model's at T steps, otherwise small")
+    add(
+        "--variance",
+        choices=VARIANCES,
+        help="default: the model's; small below T steps, unless learned",
+    )
     add("--eta", type=float, help="DDIM's noise, from 0 (the default) to 1")
-    add("--spacing", choices=SPACINGS, help="of the timesteps (default: uniform)")
+    add("--spacing", choices=SPACINGS, help="of the timesteps (default: uniform; dpm++: logsnr)")
     add("--noise", metavar="FILE.npy", help="start from these x_T, N x H x W x C")
     add("--trajectory", action="store_true", help="also draw x_t and the predicted x_0 over time")
+
+    add = parser.add_argument_group("classes (for a model trained with --conditional)").add_argument
+    add("--class", dest="class_", metavar="NAME|INDEX", help="default: each class in turn")
+    add("--guidance", type=float, metavar="W", help="default: 1; more keeps closer to the class")
+
+    add = parser.add_argument_group("starting from your own images").add_argument
+    add("--inpaint", metavar="IMAGE", help="fill in a part of this image")
+    add("--mask", metavar="MASK", help="white where --inpaint is to fill in")
+    add("--upscale", metavar="IMAGE", help="enlarge this small image to the model's size")
+    add("--resample", type=int, metavar="N", help="walk each step N times, for a better join")
     add("--interpolate", nargs=2, metavar=("A", "B"), help="make a path between two image files")
     add_common(parser)
 
@@ -104,7 +119,7 @@ def add_evaluate(parser: Parser) -> None:
     add = parser.add_argument
     add("--data", metavar="PATH|NAME", required=True, help=f"{DATA_HELP}; its test set, if any")
     add("--num-images", type=int, metavar="N", help="use only the first N")
-    add("--variance", choices=LARGENESS, help="default: the model's")
+    add("--variance", choices=VARIANCES, help="default: the model's")
     add("--exact", action="store_true", help="sum all T terms an image, in place of five")
     add_common(parser)
 

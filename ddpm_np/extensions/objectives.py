@@ -9,13 +9,18 @@ from ..forward import Noised
 from ..loss import Objective, l_simple
 from ..sampling import Estimate
 from .bound import step_term
+from .learned_variance import hybrid
 from .targets import Target
 
-LOSSES = ("simple", "vlb")
+LOSSES = ("simple", "vlb", "hybrid")
 
 
-def make_objective(xp: Any, loss: str, target: Target, abar: Array, largeness: float) -> Objective:
+def make_objective(xp: Any, loss: str, target: Target, abar: Array, largeness: Array) -> Objective:
     abar, T = xp.asarray(abar), len(abar) - 1
+
+    def x_0_of(output: Array, batch: Noised) -> Array:
+        t = batch.t.reshape(-1, 1, 1, 1)
+        return target.to_x_0(batch.x_t.astype(np.float64), output, abar[t], abar[t - 1])
 
     def simple(output: Array, batch: Noised) -> tuple[Array, Array]:
         assert target.ideal is not None
@@ -24,11 +29,12 @@ def make_objective(xp: Any, loss: str, target: Target, abar: Array, largeness: f
 
     def vlb(output: Array, batch: Noised) -> tuple[Array, Array]:
         """t is uniform, so T times its one term estimates the sum of all T without bias."""
-        t = batch.t.reshape(-1, 1, 1, 1)
-        x_0, x_t = batch.x_0.astype(np.float64), batch.x_t.astype(np.float64)
-        estimate = Estimate(target.to_x_0(x_t, output, abar[t], abar[t - 1]), largeness)
-        term, destimate = step_term(xp, estimate, x_0, x_t, batch.t, abar)
-        doutput = target.to_x_0(0.0, destimate, abar[t], abar[t - 1])  # linear: its own transpose
+        estimate = Estimate(x_0_of(output, batch), largeness)
+        term, destimate = step_term(xp, estimate, batch.x_0, batch.x_t, batch.t, abar)
+        # x_0 is the output times a number, plus a part of x_t: that map is its own transpose.
+        doutput = x_0_of(destimate.x_0, batch._replace(x_t=0 * batch.x_t))
         return T * term, (T * doutput).astype(output.dtype)
 
+    if loss == "hybrid":  # its variance must suit the clipped x_0 that the sampler will use
+        return hybrid(xp, simple, lambda output, batch: x_0_of(output, batch).clip(-1, 1), abar)
     return simple if loss == "simple" else vlb

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import Diffusion, validate_diffusion, validate_recipe, validate_unet
+from ..config import Diffusion, validate_model, validate_recipe
 from ..errors import UserError, require
 from ..memory import require_memory
 from ..nn.config import UNetConfig
@@ -20,7 +20,7 @@ from .arrays import blame_file, read_member
 from .outputs import atomic_write
 
 FILE_NAME = "checkpoint.npz"
-VERSION = 1
+VERSION = 2  # version 1 lacks a few settings, whose defaults are what it meant
 VECTORS = ("params", "ema", "m", "v")
 
 
@@ -70,7 +70,7 @@ def load_checkpoint(path: Path, *kinds: str) -> tuple[Header, dict[str, Array]]:
 
 def read_header(fields: dict[str, Any]) -> Header:
     version = fields["version"]
-    require(version == VERSION, f"its format is version {version}; upgrade ddpm_np to read it")
+    require(version in (1, VERSION), f"its format is version {version}; upgrade ddpm_np to read it")
 
     def part(name: str) -> dict[str, Any]:
         return {k: tuple(v) if isinstance(v, list) else v for k, v in fields["plan"][name].items()}
@@ -78,8 +78,7 @@ def read_header(fields: dict[str, Any]) -> Header:
     plan = Plan(
         UNetConfig(**part("unet")), Diffusion(**part("diffusion")), Recipe(**part("recipe"))
     )
-    validate_unet(plan.unet)
-    validate_diffusion(plan.diffusion)
+    validate_model(plan.unet, plan.diffusion)
     validate_recipe(plan.recipe, plan.diffusion)
     return Header(plan, Origin(**fields["origin"]), int(fields["step"]), float(fields["seconds"]))
 

@@ -2,19 +2,21 @@
 
 import importlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
-from ..config import Diffusion
+from ..config import Diffusion, validate_model
 from ..errors import UserError, require
 from ..nn.config import UNetConfig
 from ..nn.unet import UNet
 from ..progress import say
 from .arrays import blame_file
 from .diffusers_config import (
+    NAMES,
     Json,
     diffusion_from_json,
     diffusion_to_json,
@@ -80,8 +82,11 @@ def load_diffusers(folder: Path) -> tuple[UNetConfig, Diffusion, Array]:
     places = unet_folder / SCHEDULER, root / "scheduler" / SCHEDULER
     scheduler = next((read_json(path) for path in places if path.exists()), None)
     with blame_file("its settings are not what diffusers writes"):
-        unet = unet_from_json(read_json(unet_folder / "config.json"))
-        diffusion = diffusion_from_json(scheduler or {})
+        config = read_json(unet_folder / "config.json")
+        unet = unet_from_json(config)
+        class_names = tuple(config.get(NAMES, map(str, range(unet.labels))))
+        diffusion = replace(diffusion_from_json(scheduler or {}), class_names=class_names)
+        validate_model(unet, diffusion)
     require(
         (unet_folder / WEIGHTS).exists(),
         f"it has no {WEIGHTS}, and a pickled .bin is never opened, since it could run code. To "
@@ -100,8 +105,9 @@ def save_diffusers(
     out: PathLike | None, unet: UNetConfig, diffusion: Diffusion, params: Array
 ) -> Path:
     safetensors = hub_extra("safetensors.numpy")
+    names = {NAMES: diffusion.class_names} if diffusion.class_names else {}
     settings = {
-        "unet/config.json": unet_to_json(unet),
+        "unet/config.json": unet_to_json(unet) | names,
         f"scheduler/{SCHEDULER}": diffusion_to_json(diffusion),
         "model_index.json": INDEX,
     }

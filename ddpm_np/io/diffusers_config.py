@@ -35,7 +35,6 @@ UNET_ONLY: dict[str, list[Any]] = {
     "downsample_type": ["conv"],
     "mid_block_scale_factor": [1],
     "mid_block_type": ["UNetMidBlock2D"],
-    "num_class_embeds": [None],
     "resnet_time_scale_shift": ["default"],
     "time_embedding_type": ["positional"],
     "upsample_type": ["conv"],
@@ -51,7 +50,13 @@ SCHEDULER_ONLY: dict[str, list[Any]] = {
     "timestep_values": [None],
 }
 PREDICTIONS = {"epsilon": "eps", "sample": "x0", "v_prediction": "v"}
-VARIANCES = {"fixed_small": "small", "fixed_small_log": "small", "fixed_large": "large"}
+VARIANCES = {
+    "fixed_small": "small",
+    "fixed_small_log": "small",
+    "fixed_large": "large",
+    "learned_range": "learned",
+}
+NAMES = "_label_names"  # in the network's config.json; diffusers carries such keys along unread
 
 
 def refuse_the_rest(options: Json, implemented: dict[str, list[Any]]) -> None:
@@ -80,7 +85,8 @@ def unet_to_json(unet: UNetConfig) -> Json:
     return {
         "_class_name": "UNet2DModel",
         "sample_size": H if H == W else [H, W],
-        "out_channels": unet.channels,
+        "out_channels": unet.outputs * unet.channels,
+        "num_class_embeds": unet.labels or None,
         "block_out_channels": list(unet.widths),
         **block_types(unet),
         **{theirs: getattr(unet, ours) for theirs, ours, _ in SHARED},
@@ -102,6 +108,8 @@ def unet_from_json(config: Json) -> UNetConfig:
         image_size=(size, size) if isinstance(size, int) else tuple(size),
         widths=tuple(config.get("block_out_channels", (224, 448, 672, 896))),
         attention_levels=tuple(i for i, kind in enumerate(down) if kind == "AttnDownBlock2D"),
+        labels=config.get("num_class_embeds") or 0,
+        outputs=2 if options["out_channels"] == 2 * config.get("in_channels", 3) else 1,
         **{ours: config.get(theirs, default) for theirs, ours, default in SHARED},
     )
     validate_unet(unet)
@@ -119,7 +127,7 @@ def diffusion_to_json(diffusion: Diffusion) -> Json:
         diffusion.predict in predictions,
         f"diffusers cannot sample from a model trained with --predict {diffusion.predict}",
     )
-    betas = diffusion.betas()
+    betas, learned = diffusion.betas(), diffusion.variance == "learned"
     schedule: Json = {"trained_betas": betas.tolist()}
     if diffusion.schedule == "cosine":
         schedule = {"beta_schedule": "squaredcos_cap_v2"}
@@ -130,7 +138,7 @@ def diffusion_to_json(diffusion: Diffusion) -> Json:
         "num_train_timesteps": diffusion.timesteps,
         **schedule,
         "prediction_type": predictions[diffusion.predict],
-        "variance_type": f"fixed_{diffusion.variance}",
+        "variance_type": "learned_range" if learned else f"fixed_{diffusion.variance}",
         "clip_sample": diffusion.clip is not None,
         "clip_sample_range": diffusion.clip or 1.0,
         "timestep_spacing": "trailing",  # our uniform spacing: a short run still starts at T

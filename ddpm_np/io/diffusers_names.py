@@ -17,6 +17,7 @@ def their_names(name: str, levels: int) -> list[str]:
     name = re.sub(r"^up\.(\d+)", lambda match: f"up.{levels - 1 - int(match[1])}", name)
     for ours, theirs in (
         (r"^time\.dense", "time_embedding.linear_"),
+        (r"^time\.label", "class_embedding"),
         (r"^norm_out", "conv_norm_out"),
         (r"^(down|up)\.(\d+)\.resample", r"\1_blocks.\2.\1samplers.0.conv"),
         (r"^(down|up)\.(\d+)\.(\d+)", r"\1_blocks.\2.resnets.\3"),
@@ -35,7 +36,8 @@ def their_views(layout: Layout, flat: Array, levels: int) -> dict[str, Array]:
     """Views of the flat vector. Their weights are (out, in, ...) where ours are (..., in, out)."""
     views: dict[str, Array] = {}
     for name, tensor in layout.views(flat).items():
-        tensor = tensor.transpose(3, 2, 0, 1) if tensor.ndim == 4 else tensor.T
+        if name != "time.label.weight":
+            tensor = tensor.transpose(3, 2, 0, 1) if tensor.ndim == 4 else tensor.T
         if name.endswith("shortcut.weight"):
             tensor = tensor[..., None, None]
         names = their_names(name, levels)

@@ -13,12 +13,16 @@ from .images import to_image
 GAP = 2
 
 
-def grid(images: Array, columns: int | None = None) -> Image.Image:
-    """uint8 (N, H, W, C) side by side. Small ones are enlarged, pixel for pixel."""
+def grid(images: Array, columns: int | None = None, period: int = 1) -> Image.Image:
+    """uint8 (N, H, W, C) side by side. Small ones are enlarged, pixel for pixel.
+
+    Where classes come round every `period` images, each keeps to its own columns if there is room.
+    """
     zoom = max(1, 64 // max(images.shape[1:3]))
     images = images.repeat(zoom, axis=1).repeat(zoom, axis=2)
     N, H, W, C = images.shape
-    columns = columns or math.ceil(math.sqrt(N))
+    period = period if period <= min(N, 20) else 1
+    columns = columns or period * math.ceil(math.sqrt(N) / period)
     shape = (math.ceil(N / columns) * (H + GAP) + GAP, columns * (W + GAP) + GAP, C)
     sheet = np.full(shape, 255, np.uint8)
     for i, image in enumerate(images):
@@ -35,6 +39,13 @@ def save_data_picture(path: Path, images: Array, abar: Array) -> None:
     t = np.tile(np.linspace(0, len(abar) - 1, columns).round().astype(int), 4)
     x_t = q_sample(x_0, rng.standard_normal(x_0.shape), abar[t].reshape(-1, 1, 1, 1))
     grid(np.concatenate([shown, to_pixels(x_t)]), columns).save(path)
+
+
+def save_before_and_after(path: Path, before: Array, after: Array) -> None:
+    """Rows that each start with the user's image, (H, W, 3), and go on with up to eight results."""
+    after = np.broadcast_to(after[:32], (*after[:32].shape[:3], 3))
+    rows = [[before, *after[start : start + 8]] for start in range(0, len(after), 8)]
+    grid(np.concatenate(rows), len(rows[0])).save(path)
 
 
 def save_trajectory(folder: Path, frames: Array, final: Array) -> None:

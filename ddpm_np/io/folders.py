@@ -14,12 +14,11 @@ from ..memory import require_memory
 from ..ops.threads import available_cores
 from ..progress import progress_bar, say
 from .arrays import FEWER
-from .images import Size, fit, open_image, to_uint8, value_range
+from .images import NOT_PICTURES, Size, fit, open_image, picture_formats, to_uint8, value_range
 
 KEPT_SIDE = 64  # with no size given, images of one size up to this keep it
 DEFAULT_SIZE = (32, 32)
 UNSUPPORTED = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".jxl", ".svg"}
-NOT_PICTURES = {"EPS", "PDF", "HDF5", "MPEG", "GRIB", "BUFR", "WMF"}  # EPS would run Ghostscript
 CHUNK = 32  # files that a thread reads at a time
 
 
@@ -48,7 +47,7 @@ def read_pictures(files: list[Path], size: Size | None) -> tuple[list[Image.Imag
     """The readable pictures in path order, in mode L or RGB and of one size, and their paths."""
     kinds = Image.registered_extensions()
     suffixes = {suffix for suffix, kind in kinds.items() if kind not in NOT_PICTURES}
-    formats = [kind for kind in Image.ID if kind not in NOT_PICTURES]
+    formats = picture_formats()
     suffixes |= UNSUPPORTED
     paths = [file for file in files if file.suffix.lower() in suffixes]
     arrays = [file.name for file in files if file.suffix.lower() in (".npy", ".npz")]

@@ -1,6 +1,8 @@
 """From image files and arrays of any kind to uint8 pixels of one size."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +12,35 @@ from ..arrays import Array
 from ..errors import UserError, require
 
 Size = tuple[int, int]  # (H, W)
+NOT_PICTURES = {"EPS", "PDF", "HDF5", "MPEG", "GRIB", "BUFR", "WMF"}  # EPS would run Ghostscript
 DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")  # grey, with more than 8 bits
 
 
 def open_image(path: Path, needed_side: int, formats: list[str]) -> Image.Image:
     """The picture upright and on white, in mode L, RGB, or F if it has more than 8 bits."""
-    with Image.open(path, formats=formats) as file:
-        file.draft(None, (2 * needed_side, 2 * needed_side))  # JPEG can decode at a smaller scale
-        ImageOps.exif_transpose(file, in_place=True)
+    with upright(path, needed_side, formats) as file:
         return flatten(file)
 
 
-def flatten(image: Image.Image) -> Image.Image:
+@contextmanager
+def upright(path: Path, needed_side: int, formats: list[str]) -> Iterator[Image.Image]:
+    with Image.open(path, formats=formats) as file:
+        file.draft(None, (2 * needed_side, 2 * needed_side))  # JPEG can decode at a smaller scale
+        ImageOps.exif_transpose(file, in_place=True)
+        yield file
+
+
+def picture_formats() -> list[str]:
+    Image.init()
+    return [kind for kind in Image.ID if kind not in NOT_PICTURES]
+
+
+def flatten(image: Image.Image, background: str = "white") -> Image.Image:
     if image.mode in DEEP_MODES:
         return Image.fromarray(np.asarray(image, np.float32))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        behind = Image.new("RGBA", image.size, background)
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
 
 

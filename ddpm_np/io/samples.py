@@ -14,20 +14,22 @@ from .outputs import atomic_write
 KEPT = 100
 
 
-def write_samples(folder: Path, batches: Iterable[Array], shape: tuple[int, ...]) -> Array:
+def write_samples(
+    folder: Path, batches: Iterable[Array], shape: tuple[int, ...], labels: Array = None
+) -> Array:
     """Write images/ and samples.npz, and return the first images, for a grid."""
     (folder / "images").mkdir()
     digits, first = max(5, len(str(shape[0] - 1))), []
-    with (
-        atomic_write(folder / "samples.npz") as file,
-        zipfile.ZipFile(file, "w") as archive,
-        archive.open("arr_0.npy", "w", force_zip64=True) as array,
-    ):
-        header = {"descr": "|u1", "fortran_order": False, "shape": tuple(map(int, shape))}
-        np.lib.format.write_array_header_1_0(array, header)
-        for index, image in enumerate(chain.from_iterable(batches)):
-            array.write(image.tobytes())
-            to_image(image).save(folder / "images" / f"{index:0{digits}}.png")
-            if index < KEPT:
-                first.append(image)
+    with atomic_write(folder / "samples.npz") as file, zipfile.ZipFile(file, "w") as archive:
+        if labels is not None:
+            with archive.open("arr_1.npy", "w") as array:
+                np.save(array, labels)
+        with archive.open("arr_0.npy", "w", force_zip64=True) as array:
+            header = {"descr": "|u1", "fortran_order": False, "shape": tuple(map(int, shape))}
+            np.lib.format.write_array_header_1_0(array, header)
+            for index, image in enumerate(chain.from_iterable(batches)):
+                array.write(image.tobytes())
+                to_image(image).save(folder / "images" / f"{index:0{digits}}.png")
+                if index < KEPT:
+                    first.append(image)
     return np.stack(first)

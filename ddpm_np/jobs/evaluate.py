@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import LARGENESS, MAX_SEED
-from ..errors import require, require_choice, require_int
+from ..config import MAX_SEED
+from ..errors import require, require_int
 from ..extensions.likelihood import choose_times, measure_terms, rate_distortion, summarise
 from ..io.datasets import load_data
 from ..io.outputs import PathLike, new_folder, require_unused
 from ..io.plots import save_rate_distortion
 from ..memory import require_room
-from ..model import GIVES_NAN, Model
+from ..model import Model
 from ..progress import progress_bar, say
+from ..request import GIVES_NAN
+from ..samplers import choose_variance
 from ..sampling import Estimate
 from .load import Source, load
 
@@ -37,12 +39,11 @@ def evaluate(
     if num_images is not None:
         require_int("--num-images", num_images, 1, 10**9)
     loaded = model if isinstance(model, Model) else load(model, **loading)
-    variance = loaded.diffusion.variance if variance is None else variance
-    require_choice("--variance", variance, LARGENESS)
-    largeness, T = LARGENESS[variance], loaded.diffusion.timesteps
-    images = load_data(data, loaded.image_shape[:2], loaded.image_shape[2], "test").images[
-        :num_images
-    ]
+    T = loaded.diffusion.timesteps
+    variance = choose_variance(loaded.diffusion, variance, T)
+    loaded.labels(None, 1)  # refuse now a model that cannot do without a class
+    H, W, C = loaded.image_shape
+    images = load_data(data, (H, W), C, "test").images[:num_images]
     batch = loaded.network.full_batch()
     require_room(loaded.network, batch, training=False)
     times = choose_times(len(images), T, exact, seed)
@@ -50,9 +51,10 @@ def evaluate(
     abar = loaded.xp.asarray(loaded.abar)
 
     def estimate(x_t: Array, t: Array) -> Estimate:
-        output, at = loaded.output(x_t.astype(np.float32), t), t.reshape(-1, 1, 1, 1)
+        output = loaded.output(x_t.astype(np.float32), t, loaded.labels(None, len(t)))
+        at = t.reshape(-1, 1, 1, 1)
         bar.update(len(t))
-        return Estimate(loaded.x_0(x_t, output, abar[at], abar[at - 1]), largeness)
+        return loaded.estimate(x_t, output, abar[at], abar[at - 1], variance)
 
     say(f"Evaluating {len(images):,} images, {variance} variance, on the {loaded.ops.name}")
     with progress_bar("evaluating", times[0].size, "term") as bar:

@@ -11,7 +11,8 @@ from ..memory import network_memory
 from ..nn.network import Network
 from ..ranks import Alone
 from ..training import State
-from .start import Start, describe, steps_of
+from .start import Start
+from .steps import describe, steps_of
 
 BUDGET_SECONDS = 260  # five minutes, less the pictures and a margin
 MOST_STEPS = 10_000

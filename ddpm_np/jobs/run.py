@@ -21,6 +21,7 @@ from ..training import Report, State
 
 MAX_SKIPPED = 20  # overflowing steps in a row that end a run
 SAVE_SECONDS = 600  # however slow the steps are, about this much work is at risk at most
+MOST_CLASSES_SHOWN = 1024
 COLUMNS = b"step,loss,lr,grad_norm,seconds\n"
 
 
@@ -112,6 +113,8 @@ class Run:
         side = min(side, max(2, 512 // max(plan.unet.image_size)))
         side = min(side, max(2, math.isqrt(seen // steps)))
         steps = min(steps, max(5, seen // side**2), plan.diffusion.timesteps)
-        images = Model(self.network, plan.diffusion, self.state.ema).sample(side**2, steps=steps)
+        classes = min(len(plan.diffusion.class_names), MOST_CLASSES_SHOWN) or 1
+        count = classes * math.ceil(side**2 / classes)  # the classes take turns
+        images = Model(self.network, plan.diffusion, self.state.ema).sample(count, steps=steps)
         with atomic_write(self.folder / name) as file:
-            grid(images).save(file, "PNG")
+            grid(images, period=classes).save(file, "PNG")

@@ -3,24 +3,23 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
-from ..errors import require
 from ..forward import to_pixels
 from ..io.arrays import blame_file
-from ..io.datasets import load_data
-from ..io.figures import grid, save_trajectory
+from ..io.figures import grid, save_before_and_after, save_trajectory
 from ..io.outputs import PathLike, new_folder, require_unused
 from ..io.samples import write_samples
-from ..model import Model, Sampling
+from ..model import Model
 from ..nn.network import Network
 from ..progress import progress_bar, say
 from ..ranks import Alone, world
+from ..request import Request
 from .load import Source, read_model
 
 FRAMES = 50  # in a trajectory, at most
@@ -32,7 +31,6 @@ def sample(
     *,
     out: PathLike | None = None,
     noise: Any = None,
-    interpolate: Sequence[PathLike] | None = None,
     trajectory: bool = False,
     **options: Any,
 ) -> Path:
@@ -54,17 +52,17 @@ def sample(
         if isinstance(noise, str | os.PathLike):
             with blame_file(f"cannot read --noise {noise} as a .npy file"):
                 noise = np.lib.format.open_memmap(os.path.expanduser(noise), mode="r")
-        ends = None if interpolate is None else [one_image(path, model) for path in interpolate]
-        request = Sampling(model, noise=noise, interpolate=ends, **options)
+        request = Request(model, noise=noise, **options)
         ranks.everyones("checked")  # before the folder exists
         folder = ranks.everyones(None if ranks.rank else new_folder(out, "samples"))[0]
         write_request(request, folder, trajectory, ranks)
     return folder
 
 
-def write_request(request: Sampling, folder: Path, trajectory: bool, ranks: Alone) -> None:
-    model, steps = request.model, len(request.times) - 1
-    filmed = {request.times[i] for i in np.linspace(0, steps - 1, FRAMES).round().astype(int)}
+def write_request(request: Request, folder: Path, trajectory: bool, ranks: Alone) -> None:
+    model, times = request.model, request.route.times[:-1]
+    steps = len(times) * request.route.passes
+    filmed = {times[i] for i in np.linspace(0, len(times) - 1, FRAMES).round().astype(int)}
     frames: dict[int, Array] = {}
 
     def watch(t: int, x_t: Array, x_0: Array) -> None:
@@ -84,8 +82,11 @@ def write_request(request: Sampling, folder: Path, trajectory: bool, ranks: Alon
         if ranks.rank:
             deque(batches(), maxlen=0)
             return
-        first = write_samples(folder, batches(), (request.count, *model.image_shape))
-    grid(first).save(folder / "grid.png")
+        shape = request.count, *model.image_shape
+        first = write_samples(folder, batches(), shape, request.labels)
+    grid(first, period=request.period).save(folder / "grid.png")
+    if request.before is not None:
+        save_before_and_after(folder / "before_after.png", request.before, first)
     if request.ends is not None:
         row = np.stack([request.ends[0], *first, request.ends[1]])
         grid(row, columns=len(row)).save(folder / "interpolation.png")
@@ -93,9 +94,3 @@ def write_request(request: Sampling, folder: Path, trajectory: bool, ranks: Alon
         film = to_pixels(np.stack([model.ops.to_host(frame) for frame in frames.values()]))
         save_trajectory(folder, film, first[: film.shape[1]])
     say(f"Wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
-
-
-def one_image(path: PathLike, model: Model) -> Array:
-    images = load_data(path, model.image_shape[:2], model.image_shape[2]).images
-    require(len(images) == 1, f"{path} holds {len(images)} images; give one image file")
-    return images[0]

@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,23 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Array
-from ..config import LARGENESS
+from ..classes import classes_of
 from ..errors import require, require_choice, require_int
-from ..extensions.objectives import make_objective
 from ..extensions.quick_start import quicken
-from ..extensions.targets import TARGETS
 from ..io.arrays import chunks
 from ..io.checkpoint import VECTORS, Header, Origin, load_checkpoint
 from ..io.datasets import is_name, load_data, parse_size
 from ..nn.network import Network
+from ..nn.unet import UNet
 from ..presets import PRESETS, Options, Plan, fine_tuning_plan, make_plan
-from ..training import Recipe, Report, State, train_steps
-from .load import read_model
+from ..training import State
+from .load import Contents, read_model
 
 
 class Start(NamedTuple):
     header: Header
     images: Array
+    labels: Array  # None unless the model learns classes
     vectors: dict[str, Array]  # all four to resume; "params" to fine-tune; none for a new model
 
 
@@ -47,7 +46,11 @@ def new_start(data: Any, options: Options) -> Start:
 
     if size is not None:  # find a wrong option before a long wait for the images
         plan_for((*parse_size(size), 3))
-    images = load_data(data, size, channels).images
+    dataset = load_data(data, size, channels)
+    images, labels = dataset.images, None
+    if options.get("conditional") or (model and model[1].class_names):
+        labels, class_names = classes_of(dataset.labels, dataset.class_names)
+        options = options | {"class_names": class_names}
     plan = plan_for(images.shape[1:])
     origin = Origin(
         preset=preset,
@@ -56,9 +59,27 @@ def new_start(data: Any, options: Options) -> Start:
         init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
         data=source_of(data),
         data_count=len(images),
-        data_crc=checksum(images),
+        data_crc=checksum(images, labels),
     )
-    return Start(Header(plan, origin), images, {"params": model[2]} if model else {})
+    return Start(
+        Header(plan, origin), images, labels, {"params": adapted(model, plan)} if model else {}
+    )
+
+
+def adapted(model: Contents, plan: Plan) -> Array:
+    """A model's weights in a network that may have a variance or classes that the model lacks."""
+    unet, diffusion, params = model
+    old, layout = UNet(unet).layout.views(params), UNet(plan.unet).layout
+    flat = np.zeros(layout.size, np.float32)  # so that what is new changes nothing at first
+    for name, view in layout.views(flat).items():
+        if name == "time.label.weight" and unet.labels:
+            rows = dict(zip((*diffusion.class_names, None), old[name], strict=False))
+            view[:] = rows.get(None, old[name].mean(axis=0))  # a new class starts as "any class"
+            for row, class_name in zip(view, plan.diffusion.class_names, strict=False):
+                row[:] = rows.get(class_name, row)
+        elif name in old:
+            view[..., : old[name].shape[-1]] = old[name]
+    return flat
 
 
 def resumed_start(checkpoint: Path, data: Any, options: Options) -> Start:
@@ -79,19 +100,22 @@ def resumed_start(checkpoint: Path, data: Any, options: Options) -> Start:
     if data is None:
         require(origin.data is not None, "this run's data came from Python; give it the same again")
         data = origin.data or None
-    images = load_data(data, plan.unet.image_size, plan.unet.channels).images
-    difference = "as many, but other pixels or another order"
+    dataset = load_data(data, plan.unet.image_size, plan.unet.channels)
+    images, labels = dataset.images, None
+    if plan.diffusion.class_names:
+        labels, _ = classes_of(dataset.labels, dataset.class_names)
+    difference = "as many, but other pixels, other labels or another order"
     if len(images) != origin.data_count:
         difference = f"{len(images):,}"
     require(
-        (len(images), checksum(images)) == (origin.data_count, origin.data_crc),
+        (len(images), checksum(images, labels)) == (origin.data_count, origin.data_crc),
         f"the data has changed: the run had {origin.data_count:,} images and there are now "
         f"{difference}; restore them, or start a new run from these weights with --init",
     )
     save_every = options.get("save_every", origin.save_every)
     origin = replace(origin, data=source_of(data), save_every=save_every)
     plan = replace(plan, recipe=replace(plan.recipe, max_steps=max_steps))
-    return Start(replace(header, plan=plan, origin=origin), images, vectors)
+    return Start(replace(header, plan=plan, origin=origin), images, labels, vectors)
 
 
 def settings_of(header: Header) -> Options:
@@ -102,6 +126,7 @@ def settings_of(header: Header) -> Options:
     return settings | {
         "preset": origin.preset,
         "init": origin.init,
+        "conditional": bool(unet.labels),
         "width": origin.width,
         "multipliers": [width / origin.width for width in unet.widths],
         "attention": sorted(unet.map_size(level)[0] for level in unet.attention_levels),
@@ -114,8 +139,8 @@ def source_of(data: Any) -> str | None:
     return str(Path(data).expanduser().absolute()) if isinstance(data, str | os.PathLike) else None
 
 
-def checksum(images: Array) -> int:
-    crc = 0
+def checksum(images: Array, labels: Array) -> int:
+    crc = 0 if labels is None else zlib.crc32(labels.astype("<i8").data)
     for chunk in chunks(images):
         crc = zlib.crc32(np.ascontiguousarray(chunk).data, crc)
     return crc
@@ -132,21 +157,3 @@ def starting_state(start: Start, network: Network) -> State:
             quicken(network.layout.views(params))
         vectors["params"] = network.ops.xp.asarray(params)
     return State.starting_at(vectors["params"])
-
-
-def steps_of(start: Start, network: Network, state: State, recipe: Recipe) -> Iterator[Report]:
-    diffusion = start.header.plan.diffusion
-    abar, largeness = diffusion.alpha_bars(), LARGENESS[diffusion.variance]
-    objective = make_objective(
-        network.ops.xp, recipe.loss, TARGETS[diffusion.predict], abar, largeness
-    )
-    return train_steps(network, state, start.images, abar, recipe, objective)
-
-
-def describe(start: Start, network: Network) -> str:
-    recipe = start.header.plan.recipe
-    return (
-        f"{network.layout.size:,} parameters on {len(start.images):,} images of "
-        f"{'x'.join(map(str, start.images.shape[1:]))}: {recipe.max_steps:,} steps of "
-        f"{recipe.batch_size} on the {network.ops.name}"
-    )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..classes import listing
 from ..errors import require, require_int
 from ..io.checkpoint import FILE_NAME
 from ..io.datasets import ImageSize
@@ -26,7 +27,8 @@ from .load import Source, newest_run
 from .pace import lengthened, rehearse
 from .run import Run
 from .signals import deferred_signals
-from .start import Start, describe, new_start, resumed_start, starting_state, steps_of
+from .start import Start, new_start, resumed_start, starting_state
+from .steps import describe, steps_of
 
 
 def train(
@@ -55,6 +57,7 @@ def train(
     schedule: str | None = None,
     predict: str | None = None,
     loss: str | None = None,
+    conditional: bool | None = None,
     device: str = "auto",
     threads: int | None = None,
     precision: str | None = None,
@@ -138,6 +141,8 @@ def work(
             save_data_picture(folder / "data.png", start.images, plan.diffusion.alpha_bars())
             resumed = f", from step {state.step:,}" if state.step else ""
             say(f"Training {describe(start, network)}{resumed}, in {folder}")
+            if plan.diffusion.class_names:
+                say(f"The classes: {listing(plan.diffusion.class_names)}")
             run.follow(reports, should_stop)
             if state.step < plan.recipe.max_steps:
                 say(f"Saved step {state.step:,}. To carry on: python train.py --resume {folder}")

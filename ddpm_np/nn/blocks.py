@@ -5,7 +5,7 @@ import math
 from ..arrays import Array
 from ..ops.reference import Norm
 from .config import UNetConfig
-from .layers import Conv, Dense, GroupNorm, Pass
+from .layers import Conv, Dense, Embedding, GroupNorm, Pass
 from .parameters import Layout
 
 QUIET = 1e-5  # the gain of a branch's last layer, so that each block starts as the identity
@@ -19,6 +19,7 @@ class TimeEmbedding:
         self.config = config
         self.dense1 = Dense(layout, f"{name}.dense1", width, 4 * width)
         self.dense2 = Dense(layout, f"{name}.dense2", 4 * width, 4 * width)
+        self.label = config.labels and Embedding(layout, f"{name}.label", config.labels, 4 * width)
 
     def sinusoids(self, run: Pass, time: Array) -> Array:
         xp, half = run.ops.xp, self.config.widths[0] // 2
@@ -28,15 +29,19 @@ class TimeEmbedding:
         features = xp.concatenate(waves[::-1] if self.config.flip_sin_to_cos else waves, axis=1)
         return features.astype(run.weights[self.dense1.bias].dtype)
 
-    def forward(self, run: Pass, time: Array) -> Array:
+    def forward(self, run: Pass, time: Array, labels: Array = None) -> Array:
         h1 = self.dense1.forward(run, self.sinusoids(run, time))
         h2 = self.dense2.forward(run, run.ops.silu(h1))
+        if self.label:
+            h2 += self.label.forward(run, labels)
         run.save(self, (h1, h2))
         return run.ops.silu(h2)  # every block wants SiLU of the embedding, so it is taken once
 
     def backward(self, run: Pass, demb: Array) -> None:
         h1, h2 = run.restore(self)
         dh2 = run.ops.silu_backward(demb, h2)
+        if self.label:
+            self.label.backward(run, dh2)
         dh1 = run.ops.silu_backward(self.dense2.backward(run, dh2), h1)
         self.dense1.backward(run, dh1)
 

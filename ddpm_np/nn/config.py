@@ -14,6 +14,8 @@ class UNetConfig:
     attention_levels: tuple[int, ...] = (1,)  # level 0 is the image's own size
     groups: int = 32
     dropout: float = 0.1
+    labels: int = 0  # how many class labels it can be told, besides the time
+    outputs: int = 1  # for each channel; a second one can stand for a variance
 
     # These five change no tensor's shape. Names and meanings are those of diffusers.
     attention_head_dim: int | None = None  # channels per head; None is one head

@@ -1,4 +1,4 @@
-"""The three layers that have parameters. Their arithmetic is in ops/reference.py.
+"""The layers that have parameters. Their arithmetic is in ops/reference.py.
 
 A layer holds names, not arrays. All that belongs to one call is in its `Pass`, so threads can
 share a network. The gradient of the loss by `foo` is `dfoo`.
@@ -51,6 +51,22 @@ class Dense:
         run.add_grad(self.weight, dweight)
         run.add_grad(self.bias, dbias)
         return dx
+
+
+class Embedding:
+    """A learned vector for each label: a dense layer without bias, on one-hot inputs."""
+
+    def __init__(self, layout: Layout, name: str, labels: int, width: int) -> None:
+        self.weight = layout.add(f"{name}.weight", (labels, width), 0, 1)
+
+    def forward(self, run: Pass, labels: Array) -> Array:
+        run.save(self, labels)
+        return run.weights[self.weight][labels]
+
+    def backward(self, run: Pass, dy: Array) -> None:
+        weight = run.weights[self.weight]
+        one_hot = (run.restore(self)[:, None] == run.ops.xp.arange(len(weight))).astype(dy.dtype)
+        run.add_grad(self.weight, run.ops.dense_backward(dy, one_hot, weight)[1])
 
 
 class Conv:

@@ -5,6 +5,7 @@ A batch goes through in shards. That bounds memory, and a backend may run them s
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ..arrays import Array
@@ -16,6 +17,22 @@ from .unet import UNet
 
 # (the output for some rows of the batch, those rows) -> (each row's loss, its gradient)
 Loss = Callable[[Array, slice], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the network is given, one row for each image."""
+
+    x_t: Array
+    t: Array
+    random: Random | None = None  # for dropout
+    labels: Array = None
+
+    def __len__(self) -> int:
+        return len(self.x_t)
+
+    def __getitem__(self, rows: slice) -> "Inputs":
+        return Inputs(*(None if part is None else part[rows] for part in vars(self).values()))
 
 
 class Network:
@@ -41,29 +58,28 @@ class Network:
         convs = {conv.weight: (conv.geometry, (*size, images)) for conv, size in self.convolutions}
         return self.ops.prepare(weights, convs, training)
 
-    def forward(self, run: Pass, x_t: Array, t: Array) -> Array:
+    def forward(self, run: Pass, inputs: Inputs) -> Array:
         # Published weights count time from 0, so this one place passes t - 1.
-        return self.ops.to_images(self.unet.forward(run, self.ops.to_maps(x_t), t - 1))
+        x = self.ops.to_maps(inputs.x_t)
+        return self.ops.to_images(self.unet.forward(run, x, inputs.t - 1, inputs.labels))
 
-    def predict(self, weights: dict[str, Any], x_t: Array, t: Array) -> Array:
+    def predict(self, weights: Any, inputs: Inputs) -> Array:
         def work(shards: list[slice]) -> list[Array]:
-            return [self.forward(Pass(self.ops, weights), x_t[rows], t[rows]) for rows in shards]
+            return [self.forward(Pass(self.ops, weights), inputs[rows]) for rows in shards]
 
-        outputs = self.ops.map(work, self.ops.shards(len(x_t), self.activations))
+        outputs = self.ops.map(work, self.ops.shards(len(inputs), self.activations))
         return self.ops.xp.concatenate([output for share in outputs for output in share])
 
-    def gradient(
-        self, params: Array, x_t: Array, t: Array, random: Random, loss: Loss
-    ) -> tuple[Array, Array]:
+    def gradient(self, params: Array, inputs: Inputs, loss: Loss) -> tuple[Array, Array]:
         """The loss averaged over the batch, and its gradient by the flat `params`."""
-        ops, batch = self.ops, len(x_t)
+        ops, batch = self.ops, len(inputs)
         weights = self.prepare(params, batch, training=True)
 
         def work(shards: list[slice]) -> tuple[Array, Array]:
             total, grad = 0.0, ops.xp.zeros(params.shape, params.dtype)
             for rows in shards:
-                run = Pass(ops, weights, self.layout.views(grad), random[rows])
-                losses, doutput = loss(self.forward(run, x_t[rows], t[rows]), rows)
+                run = Pass(ops, weights, self.layout.views(grad), inputs[rows].random)
+                losses, doutput = loss(self.forward(run, inputs[rows]), rows)
                 self.unet.backward(run, ops.to_images_backward(doutput / batch))
                 total += losses.sum() / batch
             return total, grad

@@ -60,10 +60,10 @@ class UNet:
 
         norm = Norm(config.groups, config.norm_eps, silu=True)
         self.norm_out = GroupNorm(layout, "norm_out", c, norm)
-        self.conv_out = Conv(layout, "conv_out", c, config.channels, gain=QUIET)
+        self.conv_out = Conv(layout, "conv_out", c, config.outputs * config.channels, gain=QUIET)
 
-    def forward(self, run: Pass, x: Array, time: Array) -> Array:
-        emb = self.time.forward(run, time)
+    def forward(self, run: Pass, x: Array, time: Array, labels: Array = None) -> Array:
+        emb = self.time.forward(run, time, labels)
         h = self.conv_in.forward(run, x)
         skips = [h]
         for level in self.down:

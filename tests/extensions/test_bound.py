@@ -29,9 +29,9 @@ def test_the_normal_tail():
 
 @pytest.mark.parametrize(("mean", "std"), list(product([-7, -1, 0.123, 1.01], [1e-3, 0.01, 0.5])))
 def test_the_decoders_bins_sum_to_one(mean, std):
-    nll, dmean = decoder_nll(np, LEVELS, mean, std)
+    nll, dmean, dlog_var = decoder_nll(np, LEVELS, mean, std)
     assert np.exp(-nll).sum() == pytest.approx(1, abs=1e-9)
-    assert np.isfinite(nll).all() and np.isfinite(dmean).all()
+    assert np.isfinite([nll, dmean, dlog_var]).all()
 
 
 def test_the_prior_term():
@@ -70,6 +70,41 @@ def test_each_objectives_gradient(predict, loss, largeness):
     above, below = (objective(output + h * direction, batch)[0] for h in (1e-5, -1e-5))
     slope = (objective(output, batch)[1] * direction).sum(axis=(1, 2, 3))
     np.testing.assert_allclose(slope, (above - below) / 2e-5, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("predict", ["eps", "x0", "v"])
+def test_the_hybrid_gradient_is_l_simples_for_the_mean_and_the_bounds_for_the_variance(predict):
+    abar = Diffusion(schedule="cosine").alpha_bars()
+    hybrid, simple, vlb = (
+        make_objective(np, loss, TARGETS[predict], abar, 1.0)
+        for loss in ("hybrid", "simple", "vlb")
+    )
+    batch = noised(abar, np.array([1, 2, 30, 999, 1000]))
+    error, v, direction = np.random.default_rng(1).normal(size=(3, *batch.x_0.shape))
+    ideal = TARGETS[predict].ideal(batch.x_0, batch.eps, abar[batch.t, None, None, None])
+    mean = ideal + 0.01 * error
+
+    def loss(v):
+        return hybrid(np.concatenate([mean, v], axis=-1), batch)
+
+    dmean, dv = np.split(loss(v)[1], 2, axis=-1)
+    assert (dmean == simple(mean, batch)[1]).all()
+    above, below = (loss(v + h * direction)[0] for h in (1e-3, -1e-3))
+    slope = (dv * direction).sum(axis=(1, 2, 3))
+    np.testing.assert_allclose(slope, (above - below) / 2e-3, rtol=1e-5, atol=1e-12)
+    mean = ideal  # so that nothing is clipped. At v = 1 the variance is the large one.
+    expected = simple(mean, batch)[0] + 0.001 * vlb(mean, batch)[0]
+    np.testing.assert_allclose(loss(np.ones_like(v))[0][1:], expected[1:], rtol=1e-4, atol=1e-12)
+
+
+def test_the_best_learned_variance_beats_both_fixed_ones():
+    model = GaussianModel(Diffusion(timesteps=50, variance="learned"))
+    x = to_pixels(np.random.default_rng(0).normal(model.MEAN, model.STD, (4, *model.image_shape)))
+    learned, *fixed = (
+        ddpm_np.evaluate(model, x, variance=variance, exact=True)["bits_per_dim"]
+        for variance in (None, "small", "large")
+    )
+    assert learned < min(fixed) - 0.01
 
 
 @pytest.mark.parametrize("predict", ["eps", "x0", "v"])

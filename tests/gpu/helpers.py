@@ -34,6 +34,21 @@ def other_jobs(folder, device):
     return [*logged_losses(run), bound["bits_per_dim"]]
 
 
+def extensions(folder, device):
+    """Learn classes and a variance; then guide, inpaint and upscale. Returns losses and images."""
+    data = ddpm_np.Dataset(IMAGES, np.arange(12) % 2)
+    options = {"max_steps": 4, "batch_size": 4, "multipliers": (1, 2), "lr": 1e-3}
+    model = ddpm_np.train(
+        data, out=folder, device=device, conditional=True, loss="hybrid", predict="v", **options
+    )
+    requests = (
+        {"guidance": 3, "sampler": "dpm++"},
+        {"inpaint": IMAGES[0], "mask": np.eye(8), "resample": 2},
+        {"upscale": IMAGES[0, :3, :3], "class_": 1},
+    )
+    return logged_losses(folder), np.array([model.sample(3, steps=4, **r) for r in requests])
+
+
 def logged_losses(run):
     return np.genfromtxt(run / "log.csv", delimiter=",", names=True)["loss"]
 

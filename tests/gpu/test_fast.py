@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -12,8 +12,9 @@ from ddpm_np.checks.cases import conv_case, layer_case
 from ddpm_np.checks.measure import FLOAT32_TOLERANCE, disagreement, random_tensors, run_case
 from ddpm_np.checks.steps import CONFIG, STEP_TOLERANCES, largest_difference, run_steps
 from ddpm_np.config import Diffusion
+from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.jobs.check import check_gpu
-from ddpm_np.model import Model, Sampling
+from ddpm_np.model import Model
 from ddpm_np.nn.layers import GroupNorm
 from ddpm_np.nn.network import Network
 from ddpm_np.ops.cpu import CpuOps
@@ -23,16 +24,20 @@ from ddpm_np.ops.gpu.fast import FastOps
 from ddpm_np.ops.gpu.graphs import Graph
 from ddpm_np.ops.gpu.plain import PlainOps
 from ddpm_np.ops.reference import Dropout, Geometry, Norm, Ops
+from ddpm_np.request import Request
 from ddpm_np.rng import Random
+from ddpm_np.schedule import SCHEDULES
 from ddpm_np.training import Recipe, descend
 from tests.gpu.helpers import (
     IMAGES,
+    extensions,
     logged_losses,
     other_jobs,
     pixel_difference,
     start_training,
     train,
 )
+from tests.helpers import check_every_combination
 
 pytestmark = pytest.mark.kernel
 
@@ -113,6 +118,21 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(cupy):
     assert any(np.isfinite(float(report.grad_norm)) for report in islice(steps, 15))
 
 
+def test_the_extensions_are_recorded_and_equal_the_cpus(cupy, tmp_path, capsys):
+    losses, images = zip(
+        *(extensions(tmp_path / name, name) for name in ("gpu", "cpu")), strict=True
+    )
+    said = capsys.readouterr().err
+    assert "on the GPU, float16" in said and "without CUDA graphs" not in said
+    np.testing.assert_allclose(*losses, 1e-2)
+    assert pixel_difference(*images).max() <= 3
+
+
+@pytest.mark.parametrize(("schedule", "predict"), list(product(SCHEDULES, TARGETS)))
+def test_every_combination_with_guidance(cupy, schedule, predict):
+    check_every_combination(FastOps(cupy), schedule, predict)
+
+
 def test_the_scale_grows_after_a_streak_without_overflow(cupy, monkeypatch):
     monkeypatch.setattr(loss_scale, "PATIENCE", 3)
     ops = FastOps(cupy)
@@ -150,7 +170,7 @@ def test_a_step_is_one_replay_and_never_waits_for_the_host(stand_in):
     assert (device.waits, device.replays) == (0, 3) and max(device.uploads) < IMAGES[0].nbytes
 
     model, waits = Model(Network(CONFIG, ops), Diffusion(), state.ema), []
-    Sampling(model, 2, steps=6).generate(range(2), lambda *_: waits.append(device.waits))
+    Request(model, 2, steps=6).generate(range(2), lambda *_: waits.append(device.waits))
     assert (waits, device.replays) == ([0] * 6, 3 + 5)
 
 

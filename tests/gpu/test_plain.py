@@ -1,6 +1,7 @@
 """The plain tier, and the choice of a tier."""
 
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,19 +11,23 @@ from ddpm_np.checks.cases import all_cases
 from ddpm_np.checks.measure import FLOAT32_TOLERANCE, disagreement
 from ddpm_np.checks.steps import largest_difference, run_steps
 from ddpm_np.cli.main import main
+from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.jobs.check import check_gpu
 from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.device import PLAIN_SWITCH, select_ops
 from ddpm_np.ops.gpu.plain import PlainOps
 from ddpm_np.ops.reference import Ops
+from ddpm_np.schedule import SCHEDULES
 from tests.gpu.helpers import (
     IMAGES,
+    extensions,
     logged_losses,
     other_jobs,
     pixel_difference,
     start_training,
     train,
 )
+from tests.helpers import check_every_combination
 
 
 @pytest.mark.parametrize("case", list(all_cases()), ids=lambda case: case.name)
@@ -45,6 +50,20 @@ def test_runs_move_between_devices_through_every_job(cupy, tmp_path, monkeypatch
     np.testing.assert_allclose(
         *(other_jobs(tmp_path / name, name) for name in ("gpu", "cpu")), 1e-3
     )
+
+
+def test_the_extensions_equal_the_cpus(cupy, tmp_path, monkeypatch):
+    monkeypatch.setenv(PLAIN_SWITCH, "1")
+    losses, images = zip(
+        *(extensions(tmp_path / name, name) for name in ("gpu", "cpu")), strict=True
+    )
+    np.testing.assert_allclose(*losses, 1e-3)
+    assert pixel_difference(*images).max() <= 1
+
+
+@pytest.mark.parametrize(("schedule", "predict"), list(product(SCHEDULES, TARGETS)))
+def test_every_combination_with_guidance(cupy, schedule, predict):
+    check_every_combination(PlainOps(cupy), schedule, predict)
 
 
 def test_the_commands_run_and_say_why_the_tier_is_plain(stand_in, tmp_path, capsys):

@@ -17,7 +17,7 @@ from ddpm_np.checks.steps import run_steps
 from ddpm_np.ops.device import PRECISIONS
 from ddpm_np.ops.gpu import blas, launch
 from ddpm_np.ops.gpu.fast import FastOps
-from tests.gpu.helpers import other_jobs, train
+from tests.gpu.helpers import extensions, other_jobs, train
 from tests.gpu.stand_in.kernels import kernel_names
 
 pytestmark = pytest.mark.kernel
@@ -76,6 +76,7 @@ def takes(function, keyword):
 def test_cupy_has_every_name_and_keyword_that_was_used(wheel, stand_in, tmp_path):
     assert isinstance(train(tmp_path / "run", "gpu").ops, FastOps)  # after trying both tiers
     other_jobs(tmp_path / "jobs", "gpu")
+    extensions(tmp_path / "extensions", "gpu")
     assert {"where", "ndarray.astype"} <= stand_in.device.names.keys()
     for name, keywords in stand_in.device.names.items():
         function = reduce(getattr, name.split("."), wheel)

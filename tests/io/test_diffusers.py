@@ -36,11 +36,13 @@ def folder(safetensors):
         Diffusion(300, "cosine", "v", "small", clip=None),
         Diffusion(20, predict="x0", clip=2.0),
         Diffusion(3, (0.1, 0.5, 0.6)),
+        Diffusion(variance="learned", class_names=("cat", 'a "dog"', "é")),
     ],
 )
 def test_export_and_load_lose_nothing(safetensors, diffusion):
     config = replace(TINY, attention_head_dim=4, flip_sin_to_cos=True, norm_eps=1e-3)
     model = random_model(config, diffusion)
+    config = model.network.config
     loaded = ddpm_np.load(ddpm_np.export(model), device="cpu")
     assert (loaded.network.config, loaded.diffusion) == (config, diffusion)
     assert (loaded.params == model.params).all()
@@ -72,14 +74,16 @@ def test_a_unet_folder_finds_its_scheduler(safetensors):
         (UNET, "mid_block_scale_factor", 2),
         (UNET, "attn_norm_num_groups", 1),
         (UNET, "out_channels", 6),
-        (UNET, "num_class_embeds", 10),
+        (UNET, "out_channels", 9),
+        (UNET, "class_embed_type", "timestep"),
         (UNET, "down_block_types", ["SkipDownBlock2D", "AttnDownBlock2D"]),
         (UNET, "up_block_types", ["UpBlock2D", "UpBlock2D"]),
         (UNET, "invented_next_year", 1),
         (SCHEDULER, "thresholding", True),
         (SCHEDULER, "rescale_betas_zero_snr", True),
         (SCHEDULER, "beta_schedule", "laplace"),
-        (SCHEDULER, "variance_type", "learned_range"),
+        (SCHEDULER, "variance_type", "learned"),
+        (SCHEDULER, "variance_type", "learned_range"),  # with no second output
         (SCHEDULER, "prediction_type", "flow"),
         (SCHEDULER, "trained_betas", [0.1]),
         ("model_index.json", "vqvae", ["diffusers", "VQModel"]),

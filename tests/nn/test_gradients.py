@@ -6,7 +6,7 @@ import pytest
 from ddpm_np.checks.cases import TINY, all_cases
 from ddpm_np.checks.measure import gradient_error
 from ddpm_np.loss import l_simple
-from ddpm_np.nn.network import Network
+from ddpm_np.nn.network import Inputs, Network
 from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.reference import Ops
 from ddpm_np.rng import Random
@@ -33,7 +33,9 @@ def batch_gradient(ops, params, config=TINY):
     x, eps = np.random.default_rng(0).normal(size=(2, 7, 8, 12, 3))
     t, random = np.arange(7) * 100 + 1, Random.for_images(np, 0, range(7))
     network = Network(config, ops)
-    return network.gradient(params, x, t, random, lambda output, rows: l_simple(output, eps[rows]))
+    return network.gradient(
+        params, Inputs(x, t, random), lambda output, rows: l_simple(output, eps[rows])
+    )
 
 
 @pytest.fixture

@@ -9,9 +9,11 @@ import ddpm_np
 from ddpm_np.checks.cases import TINY
 from ddpm_np.config import Diffusion
 from ddpm_np.forward import to_pixels
+from ddpm_np.io.diffusers_config import unet_to_json
 from ddpm_np.io.diffusers_names import their_views
 from ddpm_np.loss import l_simple
 from ddpm_np.nn.config import UNetConfig
+from ddpm_np.nn.network import Inputs
 from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.reference import Ops
 from ddpm_np.presets import make_plan
@@ -73,7 +75,7 @@ def test_output_and_all_gradients(ops, name):
     (x, t), network = inputs(model), model.network
     eps, random = np.sin(9 * x), Random.for_images(np, 0, range(3))
     loss, grad = network.gradient(
-        model.params, x, t, random, lambda y, rows: l_simple(y, eps[rows])
+        model.params, Inputs(x, t, random), lambda y, rows: l_simple(y, eps[rows])
     )
     their_loss = torch.nn.functional.mse_loss(unet(nchw(x), torch.tensor(t - 1)).sample, nchw(eps))
     their_loss.backward()
@@ -134,7 +136,7 @@ def test_a_random_pipeline_loads_and_exports_again(seed):
 
 
 @pytest.mark.parametrize("predict", ["eps", "x0", "v"])
-@pytest.mark.parametrize("variance", ["small", "large"])
+@pytest.mark.parametrize("variance", ["small", "large", "learned"])
 def test_ancestral_sampling(predict, variance, monkeypatch):
     model = random_model(diffusion=Diffusion(40, "cosine", predict, variance))
     pipeline = diffusers.DDPMPipeline.from_pretrained(ddpm_np.export(model))
@@ -144,6 +146,41 @@ def test_ancestral_sampling(predict, variance, monkeypatch):
         monkeypatch.setattr(f"diffusers.{module}.randn_tensor", lambda *a, **k: next(draws))
     theirs = pipeline(2, num_inference_steps=40, output_type="np").images
     assert abs(model.sample(2) - theirs * 255).max() < 1
+
+
+def test_a_conditional_model_exports_and_keeps_its_names_through_diffusers():
+    model = random_model(diffusion=Diffusion(class_names=("cat", "dog")))
+    pipeline = diffusers.DDPMPipeline.from_pretrained(ddpm_np.export(model))
+    x, t = inputs(model)
+    theirs = pipeline.unet(nchw(x), torch.tensor(t - 1), torch.tensor([1, 0, 2])).sample.detach()
+    assert_close(nchw(model.predict(x, t, ["dog", 0, None])), theirs)
+    pipeline.save_pretrained("again")
+    assert ddpm_np.load("again").diffusion == model.diffusion
+
+
+def test_their_conditional_model_loads():
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DModel.from_config(unet_to_json(TINY) | {"num_class_embeds": 4}).eval()
+    unet.save_pretrained("theirs")
+    model = ddpm_np.load("theirs", device="cpu")
+    x, t = inputs(model)
+    theirs = unet(nchw(x), torch.tensor(t - 1), torch.tensor([3, 3, 3])).sample.detach()
+    assert_close(nchw(model.predict(x, t, 3)), theirs)
+    assert model.class_names == list("0123") and len(model.sample(2, steps=2, class_=3)) == 2
+
+
+def test_dpm_solver():
+    model = random_model(diffusion=Diffusion(predict="v", clip=None))
+    pipeline = diffusers.DDPMPipeline.from_pretrained(ddpm_np.export(model))
+    scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
+    scheduler.set_timesteps(20)
+    noise, _ = inputs(model, 2)
+    x = nchw(noise)
+    with torch.no_grad():
+        for t in scheduler.timesteps:
+            x = scheduler.step(pipeline.unet(x, t).sample, t, x).prev_sample
+    ours = model.sample(noise=noise, steps=20, sampler="dpm++", spacing="uniform")
+    assert abs(ours.astype(int) - to_pixels(x.permute(0, 2, 3, 1).numpy())).max() <= 1
 
 
 def test_adam_with_clipping():
