@@ -37,7 +37,7 @@ def require_memory(needed: float, what: str, cure: str, available: float | None 
 def network_memory(network: Network, batch: int, training: bool) -> int:
     """Peak bytes, roughly. The factors are in float32 values, and were fitted to measurements."""
     config, shards = network.config, network.ops.shards(batch, network.activations)
-    scores = max(network.unet.attention_scores())
+    scores = max(network.scores)
     if training:  # four vectors, Winograd's filters, and a gradient for each worker
         vectors, each = 4 + 4 + len(shards), 6 * network.activations + 2 * scores
     else:

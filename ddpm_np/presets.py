@@ -36,6 +36,7 @@ PRESETS = {
             beta2=0.98,
             max_norm=0.1,
             flip=False,
+            offset_noise=0.3,
         ),
     ),
     "cifar10": Plan(UNetConfig(), Diffusion(), Recipe()),
@@ -118,6 +119,8 @@ def recipe_for(preset: str, width: int) -> Recipe:
 
 def finish(unet: UNetConfig, diffusion: Diffusion, recipe: Recipe, options: Options) -> Plan:
     diffusion, recipe = override(diffusion, options), override(recipe, options)
+    if diffusion.predict != "eps" or recipe.loss == "vlb":  # no tint there, or not the bound
+        recipe = replace(recipe, offset_noise=0.0)
     if recipe.loss == "hybrid":
         unet, diffusion = replace(unet, outputs=2), replace(diffusion, variance="learned")
     if diffusion.class_names:

@@ -16,10 +16,12 @@ import numpy as np
 from . import progress
 from .arrays import Array
 from .errors import UserError, require
+from .nn.config import UNetConfig
 from .nn.network import Inputs, Loss, Network
 from .ops.device import find_cupy, select_ops
 from .ops.reference import Ops
 from .ops.threads import available_cores
+from .processes import make_network, share_of
 
 SIZE_SETTINGS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # of Open MPI; of MPICH, Intel MPI and srun
 
@@ -36,8 +38,8 @@ class Alone:
     def select_ops(self, device: str, threads: int | None, precision: str | None) -> Ops:
         return select_ops(device, threads, precision)
 
-    def shared(self, network: Network) -> Network:
-        return network
+    def training_network(self, config: UNetConfig, ops: Ops) -> Network:
+        return make_network(config, ops)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -71,8 +73,8 @@ class Ranks(Alone):
         ops.name += f", on each of {self.size} ranks"
         return ops
 
-    def shared(self, network: Network) -> Network:
-        return SharedNetwork(network, self)
+    def training_network(self, config: UNetConfig, ops: Ops) -> Network:
+        return SharedNetwork(config, ops, self)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -94,8 +96,8 @@ class Ranks(Alone):
 class SharedNetwork(Network):
     """Every rank draws the whole batch, which is cheap, and runs the network on its own rows."""
 
-    def __init__(self, network: Network, ranks: Ranks) -> None:
-        super().__init__(network.config, network.ops)
+    def __init__(self, config: UNetConfig, ops: Ops, ranks: Ranks) -> None:
+        super().__init__(config, ops)
         self.ranks = ranks
         self.nccl = None if self.ops.xp is np else importlib.import_module("cupy.cuda.nccl")
         if self.nccl:
@@ -107,12 +109,7 @@ class SharedNetwork(Network):
     def gradient(self, params: Array, inputs: Inputs, loss: Loss) -> tuple[Array, Array]:
         batch, rank, size = len(inputs), self.ranks.rank, self.ranks.size
         mine = slice(batch * rank // size, batch * (rank + 1) // size)
-        share = (mine.stop - mine.start) / batch
-
-        def my_loss(output: Array, rows: slice) -> tuple[Array, Array]:
-            losses, doutput = loss(output, slice(mine.start + rows.start, mine.start + rows.stop))
-            return share * losses, share * doutput
-
+        my_loss = share_of(loss, mine, batch)
         total, grad = super().gradient(params, inputs[mine], my_loss)
         return self.all_reduce(self.ops.xp.array(total, np.float32)), self.all_reduce(grad)
 

@@ -16,6 +16,7 @@ from .loss import Objective, l_simple
 from .nn.network import Inputs, Network
 from .rng import Random
 
+DrawEps = Callable[[Random, tuple[int, ...], Array], Array]  # (source, image shape, abar_t) -> eps
 Labeller = Callable[[Array, Random], Array]  # which images were chosen -> their classes, or None
 
 
@@ -33,6 +34,7 @@ class Recipe:
     ema_decay: float = 0.9999
     flip: bool = True
     loss: str = "simple"
+    offset_noise: float = 0.0
     seed: int = 0
 
 
@@ -67,9 +69,13 @@ def train_steps(
     abar: Array,
     recipe: Recipe,
     objective: Objective = lambda eps_theta, batch: l_simple(eps_theta, batch.eps),
+    draw_eps: DrawEps = lambda random, shape, abar_t: random.normal(*shape),
     label: Labeller = lambda chosen, random: None,
 ) -> Iterator[Report]:
-    """Train `state` in place on uint8 `images` (N, H, W, C), yielding after each step."""
+    """Train `state` in place on uint8 `images` (N, H, W, C), yielding after each step.
+
+    The last three defaults are the paper's. They are where extensions plug in.
+    """
     ops, xp = network.ops, network.ops.xp
     T, batch = len(abar) - 1, recipe.batch_size
     images, abar = xp.asarray(images), xp.asarray(abar)
@@ -81,8 +87,9 @@ def train_steps(
         if recipe.flip:
             x_0 = xp.where(for_flip.chance(0.5, 1, 1, 1), x_0[:, :, ::-1], x_0)
         t = stratified_times(for_t, T)
-        eps = for_eps.normal(*x_0.shape[1:])
-        x_t = q_sample(x_0, eps, abar[t].reshape(-1, 1, 1, 1)).astype(np.float32)
+        abar_t = abar[t].reshape(-1, 1, 1, 1)
+        eps = draw_eps(for_eps, x_0.shape[1:], abar_t)
+        x_t = q_sample(x_0, eps, abar_t).astype(np.float32)
 
         def loss_of(output: Array, rows: slice) -> tuple[Array, Array]:
             return objective(output, Noised(x_0[rows], t[rows], eps[rows], x_t[rows]))

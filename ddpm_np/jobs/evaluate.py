@@ -13,12 +13,12 @@ from ..io.datasets import load_data
 from ..io.outputs import PathLike, new_folder, require_unused
 from ..io.plots import save_rate_distortion
 from ..memory import require_room
-from ..model import Model
 from ..progress import progress_bar, say
+from ..ranks import Alone
 from ..request import GIVES_NAN
 from ..samplers import choose_variance
 from ..sampling import Estimate
-from .load import Source, load
+from .load import Source, load_on
 
 
 def evaluate(
@@ -38,7 +38,7 @@ def evaluate(
     require_int("--seed", seed, 0, MAX_SEED)
     if num_images is not None:
         require_int("--num-images", num_images, 1, 10**9)
-    loaded = model if isinstance(model, Model) else load(model, **loading)
+    loaded = load_on(Alone(), model, **loading)
     T = loaded.diffusion.timesteps
     variance = choose_variance(loaded.diffusion, variance, T)
     loaded.labels(None, 1)  # refuse now a model that cannot do without a class

@@ -11,9 +11,9 @@ from ..io.diffusers import download, is_diffusers_folder, load_diffusers, save_d
 from ..io.outputs import PathLike, require_unused
 from ..model import Model
 from ..nn.config import UNetConfig
-from ..nn.network import Network
-from ..ops.device import select_ops
+from ..processes import make_network
 from ..progress import say
+from ..ranks import Alone
 
 Source = Model | PathLike | None
 Contents = tuple[UNetConfig, Diffusion, Array]
@@ -28,8 +28,22 @@ def load(
     ema: bool = True,
 ) -> Model:
     """A run folder, checkpoint, diffusers folder or hub name. By default, the newest run."""
+    return load_on(Alone(), model, device, threads, precision, ema)
+
+
+def load_on(
+    ranks: Alone,
+    model: Source,
+    device: str = "auto",
+    threads: int | None = None,
+    precision: str | None = None,
+    ema: bool = True,
+) -> Model:
+    if isinstance(model, Model):
+        return model
     unet, diffusion, params = read_model(model, ema)
-    return Model(Network(unet, select_ops(device, threads, precision)), diffusion, params)
+    network = make_network(unet, ranks.select_ops(device, threads, precision))
+    return Model(network, diffusion, params)
 
 
 def export(model: Source = None, *, out: PathLike | None = None, ema: bool = True) -> Path:

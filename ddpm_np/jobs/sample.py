@@ -15,12 +15,10 @@ from ..io.arrays import blame_file
 from ..io.figures import grid, save_before_and_after, save_trajectory
 from ..io.outputs import PathLike, new_folder, require_unused
 from ..io.samples import write_samples
-from ..model import Model
-from ..nn.network import Network
 from ..progress import progress_bar, say
 from ..ranks import Alone, world
 from ..request import Request
-from .load import Source, read_model
+from .load import Source, load_on
 
 FRAMES = 50  # in a trajectory, at most
 FOLLOWED = 8  # images whose trajectory is drawn
@@ -41,14 +39,8 @@ def sample(
     ranks = world()
     with ranks.failing_together():
         require_unused(out)
-        machine = (
-            options.pop("device", "auto"),
-            options.pop("threads", None),
-            options.pop("precision", None),
-        )
-        if not isinstance(model, Model):
-            unet, diffusion, params = read_model(model, options.pop("ema", True))
-            model = Model(Network(unet, ranks.select_ops(*machine)), diffusion, params)
+        loading = options.keys() & {"device", "threads", "precision", "ema"}
+        model = load_on(ranks, model, **{name: options.pop(name) for name in loading})
         if isinstance(noise, str | os.PathLike):
             with blame_file(f"cannot read --noise {noise} as a .npy file"):
                 noise = np.lib.format.open_memmap(os.path.expanduser(noise), mode="r")

@@ -1,11 +1,12 @@
 """Putting a run's settings together into the steps of Algorithm 1."""
 
 from collections.abc import Iterator
-from functools import partial
+from typing import Any
 
 from ..config import LARGENESS
 from ..extensions.guidance import with_label_dropout
 from ..extensions.objectives import make_objective
+from ..extensions.offset_noise import offset_noise
 from ..extensions.targets import TARGETS
 from ..nn.network import Network
 from ..training import Recipe, Report, State, train_steps
@@ -16,10 +17,12 @@ def steps_of(start: Start, network: Network, state: State, recipe: Recipe) -> It
     diffusion, xp = start.header.plan.diffusion, network.ops.xp
     abar, largeness = diffusion.alpha_bars(), LARGENESS.get(diffusion.variance)
     objective = make_objective(xp, recipe.loss, TARGETS[diffusion.predict], abar, largeness)
-    steps = partial(train_steps, network, state, start.images, abar, recipe, objective)
-    if start.labels is None:
-        return steps()
-    return steps(with_label_dropout(xp, start.labels, any_class=len(diffusion.class_names)))
+    extras: dict[str, Any] = {}
+    if recipe.offset_noise:
+        extras["draw_eps"] = offset_noise(xp, recipe.offset_noise)
+    if start.labels is not None:
+        extras["label"] = with_label_dropout(xp, start.labels, len(diffusion.class_names))
+    return train_steps(network, state, start.images, abar, recipe, objective, **extras)
 
 
 def describe(start: Start, network: Network) -> str:

@@ -88,7 +88,7 @@ def train(
             start = new_start(data, options)
         plan = start.header.plan
         require(plan.recipe.batch_size >= ranks.size, f"--batch-size is below {ranks.size} ranks")
-        network = ranks.shared(Network(plan.unet, ranks.select_ops(device, threads, precision)))
+        network = ranks.training_network(plan.unet, ranks.select_ops(device, threads, precision))
         require_room(network, math.ceil(plan.recipe.batch_size / ranks.size), training=True)
         agreed = len(set(ranks.everyones((start.header.step, start.header.origin.data_crc)))) == 1
         require(agreed, "the ranks see different data or checkpoints; use a shared file system")

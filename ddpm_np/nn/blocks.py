@@ -59,7 +59,7 @@ class Attention:
 
     def forward(self, run: Pass, x: Array) -> Array:
         qkv = self.qkv.forward(run, self.norm.forward(run, x))
-        h, saved = run.ops.attention(qkv, self.heads)
+        h, saved = run.ops.attention(qkv, self.heads, save=run.grads is not None)
         run.save(self, saved)
         return self.out.forward(run, h) + x
 

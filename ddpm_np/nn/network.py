@@ -42,7 +42,8 @@ class Network:
         self.layout = self.unet.layout
         self.convolutions = self.unet.convolutions()
         # The size of one image's work: what the convolutions read, and attention's scores.
-        self.activations = sum(self.unet.attention_scores()) // 4 + sum(
+        self.scores = [layer.heads * math.prod(size) ** 2 for layer, size in self.unet.attentions()]
+        self.activations = sum(self.scores) // 4 + sum(
             math.prod(size) * self.layout.parameters[conv.weight].shape[2]
             for conv, size in self.convolutions
         )
@@ -56,7 +57,12 @@ class Network:
         weights = self.layout.views(params)
         images = self.ops.shards(batch, self.activations)[0][0].stop
         convs = {conv.weight: (conv.geometry, (*size, images)) for conv, size in self.convolutions}
-        return self.ops.prepare(weights, convs, training)
+        weights = self.ops.prepare(weights, convs, training)
+        if not training:
+            single = [layer for layer, _ in self.unet.attentions() if layer.heads == 1]
+            names = [(a.qkv.weight, a.qkv.bias, a.out.weight, a.out.bias) for a in single]
+            self.ops.fold_attention(weights, names)
+        return weights
 
     def forward(self, run: Pass, inputs: Inputs) -> Array:
         # Published weights count time from 0, so this one place passes t - 1.

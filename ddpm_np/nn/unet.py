@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..arrays import Array
 from ..ops.reference import Geometry, Norm
-from .blocks import QUIET, ResBlock, TimeEmbedding
+from .blocks import QUIET, Attention, ResBlock, TimeEmbedding
 from .config import UNetConfig
 from .layers import Conv, GroupNorm, Pass
 from .parameters import Layout
@@ -109,10 +109,10 @@ class UNet:
         self.time.backward(run, sum(dembs))  # every block used the one embedding
         return dx
 
-    def attention_scores(self) -> list[int]:
-        """How many scores each attention layer computes for one image."""
+    def attentions(self) -> list[tuple[Attention, tuple[int, int]]]:
+        """Every attention layer, with the size of its map."""
         return [
-            block.attention.heads * (level.size[0] * level.size[1]) ** 2
+            (block.attention, level.size)
             for level in (*self.down, self.middle, *self.up)
             for block in level.blocks
             if block.attention

@@ -65,9 +65,7 @@ class Ops:
     # ---- Layers
 
     def dense(self, x: Array, weight: Array, bias: Array) -> Array:
-        y = rows(x) @ weight
-        y += bias
-        return y.reshape(*x.shape[:-1], -1)
+        return (rows(x) @ weight).reshape(*x.shape[:-1], -1) + bias
 
     def dense_backward(self, dy: Array, x: Array, weight: Array) -> tuple[Array, Array, Array]:
         dx = (rows(dy) @ weight.T).reshape(x.shape)
@@ -83,7 +81,7 @@ class Ops:
         padded = self.xp.zeros((pad + H + 1, pad + W + 1, N, C), x.dtype)
         padded[pad:-1, pad:-1] = x
         patches = self.xp.concatenate(windows(padded, geometry.stride), axis=-1)  # (H, W, N, 9 C)
-        y = (rows(patches) @ rows(weight)).reshape(*patches.shape[:-1], -1) + bias
+        y = self.dense(patches, rows(weight), bias)
         return y if residual is None else y + residual, padded
 
     def conv_backward(
@@ -91,15 +89,14 @@ class Ops:
     ) -> tuple[Array, Array, Array]:
         """Returns dx, dweight, and dbias for each image."""
         patches = self.xp.concatenate(windows(padded, geometry.stride), axis=-1)
-        dweight = (rows(patches).T @ rows(dy)).reshape(weight.shape)
-        dpadded = self.xp.zeros_like(padded)
-        taps = weight.reshape(9, *weight.shape[2:])
-        for dwindow, tap in zip(windows(dpadded, geometry.stride), taps, strict=True):
-            dwindow += (rows(dy) @ tap.T).reshape(dwindow.shape)  # a pixel is in nine windows
+        dpatches, dweight, _ = self.dense_backward(dy, patches, rows(weight))
+        dpadded, parts = self.xp.zeros_like(padded), self.xp.split(dpatches, 9, axis=-1)
+        for dwindow, part in zip(windows(dpadded, geometry.stride), parts, strict=True):
+            dwindow += part  # a pixel is in nine windows
         dx = dpadded[geometry.pad : -1, geometry.pad : -1]
         if geometry.upsample:
             dx = dx[::2, ::2] + dx[::2, 1::2] + dx[1::2, ::2] + dx[1::2, 1::2]
-        return dx, dweight, self.pixel_sums(dy)
+        return dx, dweight.reshape(weight.shape), self.pixel_sums(dy)
 
     def silu(self, z: Array) -> Array:
         return z * self.sigmoid(z)
@@ -135,7 +132,7 @@ class Ops:
         dx = (dx_hat - via_mean - via_variance) * inv_std + (0 if plus is None else plus)
         return dx, self.column_sums(rows(dz * x_hat)), self.column_sums(rows(dz))
 
-    def attention(self, qkv: Array, heads: int) -> tuple[Array, Any]:
+    def attention(self, qkv: Array, heads: int, save: bool = True) -> tuple[Array, Any]:
         """softmax(q k^T / sqrt(d)) v for each image and head, with the pixels as tokens."""
         y = self.xp.empty((*qkv.shape[:-1], qkv.shape[-1] // 3), qkv.dtype)
         (q, k, v), (out,) = by_head(qkv, 3, heads), by_head(y, 1, heads)  # (N, heads, H W, d)
@@ -194,6 +191,9 @@ class Ops:
     def prepare(self, weights: dict[str, Array], convs: ConvInputs, training: bool) -> Any:
         """Fast backends transform the weights here, once for many calls."""
         return weights
+
+    def fold_attention(self, weights: dict[str, Any], layers: Sequence[Sequence[str]]) -> None:
+        """Without training, one-headed layers' (qkv, out) weights and biases may be merged."""
 
     # ---- Dividing the work
 

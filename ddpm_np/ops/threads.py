@@ -7,7 +7,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ..arrays import Array
 from .reference import Item, Result
+
+ROW_BUFFER = 1024  # NumPy copies a broadcast row that is shorter than its buffer, 8,192 by default
+SMALL = 2**17  # values; a product of less is never worth cutting
+TINY = 2**10  # values in each result of a stack; with fewer, threads queue for a lock in OpenBLAS
+WORTH_A_THREAD = 2**23  # multiply-adds; waking a thread takes as long as a third of these
 
 
 def available_cores() -> int:
@@ -19,29 +25,83 @@ def available_cores() -> int:
 class Threads:
     """One BLAS thread in each of ours, so that elementwise work runs in parallel too.
 
-    A lone item, such as a batch of one image, gets all the threads for its BLAS instead.
+    `map` gives each thread whole items. Cores that it leaves idle, as with a batch of one image,
+    help inside those items through `each` and `matmul`.
     """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.pool = ThreadPoolExecutor(max(1, count - 1))  # the caller works as well
+        self.outer, self.inner = (ThreadPoolExecutor(max(1, count - 1)) for _ in range(2))
         self.blas = ThreadpoolController().select(user_api="blas")
+        self.started = 1  # threads that `map` set to work,
+        self.finished: list[None] = []  # and a mark for each that has run out of items
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        results: dict[int, Result] = {}
-        waiting = iter(enumerate(items))
+        self.started, self.finished = max(1, min(self.count, len(items))), []
+        with self.blas.limit(limits=1):
+            return share(self.outer, self.started, function, items, self.finished)
 
-        def work() -> None:
-            with np.errstate(over="ignore", invalid="ignore"):  # callers test the results instead
-                for index, item in waiting:
-                    results[index] = function(item)
+    def cores_each(self) -> int:
+        return self.count // max(1, self.started - len(self.finished))
 
-        with self.blas.limit(limits=self.count if len(items) == 1 else 1):
-            helpers = [self.pool.submit(work) for _ in range(min(self.count, len(items)) - 1)]
-            try:
-                work()
-            finally:
-                wait(helpers)
-        for helper in helpers:
-            helper.result()
-        return [results[index] for index in range(len(items))]
+    def each(self, function: Callable[[Item], object], items: Sequence[Item]) -> None:
+        if (threads := min(self.cores_each(), len(items))) > 1:
+            share(self.inner, threads, function, items, [])
+        else:
+            for item in items:
+                function(item)
+
+    def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
+        """a @ b, in pieces if cores are idle. BLAS's own threads gain far less."""
+        if a.size + b.size < SMALL or b.shape[-1] * a.shape[-2] < TINY:
+            return np.matmul(a, b, out=out, order="C")
+        stack = a.shape[:-2] or b.shape[:-2]
+        # Cutting a single matrix can change its rounding, so that must not depend on timing.
+        cores = self.cores_each() if stack else self.count // self.started
+        if cores == 1:
+            return np.matmul(a, b, out=out, order="C")
+        if out is None:
+            out = np.empty((*stack, a.shape[-2], b.shape[-1]), a.dtype)
+        work = out.size * max(a.shape[-1], 16) + 16 * b.size  # memory counts too
+        by_columns = not stack and b.shape[1] > len(a)
+        length = b.shape[1] if by_columns else len(out)
+        parts = min(cores, length, 1 + work // WORTH_A_THREAD)
+
+        def multiply(part: int) -> None:
+            cut = slice(length * part // parts, length * (part + 1) // parts)
+            if by_columns:
+                np.matmul(a, b[:, cut], out=out[:, cut])
+            else:
+                left, right = a[cut] if a.ndim == out.ndim else a, b[cut] if b.ndim > 2 else b
+                np.matmul(left, right, out=out[cut])
+
+        self.each(multiply, range(parts))
+        return out
+
+
+def share(
+    pool: ThreadPoolExecutor,
+    threads: int,
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    finished: list[None],
+) -> list[Result]:
+    """The caller is one of the `threads`. Each takes the next item until none is left."""
+    results: dict[int, Result] = {}
+    waiting = iter(enumerate(items))
+
+    @np.errstate(over="ignore", invalid="ignore")  # callers test the results instead
+    def work() -> None:
+        np.setbufsize(ROW_BUFFER)  # errstate puts it back
+        for index, item in waiting:
+            results[index] = function(item)
+        finished.append(None)
+
+    helpers = [pool.submit(work) for _ in range(threads - 1)]
+    try:
+        work()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(items))]

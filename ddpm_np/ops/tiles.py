@@ -2,57 +2,61 @@
 
 A map is (H, W, N, C), so a transform along H or W is a small matrix times long contiguous rows.
 Nothing is gathered or padded, and one row of tiles stays in the cache between the two axes.
-Tiles are (n n, tile rows x tile columns x N, C), ready for one batched matrix product.
+Tiles are (products, tile rows x tile columns x N, C), ready for one batched matrix product.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ..arrays import Array
 
+Axis = tuple[Array, int]  # the matrix along one axis, and how far apart its windows lie
 
-def to_tiles(x: Array, matrix: Array, step: int) -> Array:
-    """matrix @ d @ matrix.T for windows d of x that lie `step` apart. Outside x there are zeros."""
-    H, W, N, C = x.shape
-    n, window = matrix.shape
-    halo = (window - step) // 2
-    down, across, depth = math.ceil(H / step), math.ceil(W / step), N * C
+
+def to_tiles(x: Array, along_H: Axis, along_W: Axis, matmul: Callable[..., Array]) -> Array:
+    """left @ d @ right.T for each window d of x. Outside x there are zeros."""
+    (H, W, N, C), (left, step_H), (right, step_W) = x.shape, along_H, along_W
+    halo = (left.shape[1] - step_H) // 2
+    down, across, depth = math.ceil(H / step_H), math.ceil(W / step_W), N * C
     lines = x.reshape(H, W * depth)
 
-    strips = np.empty((down, n, across * step + 2 * halo, depth), x.dtype)  # transformed along H
+    strips = np.empty((down, len(left), across * step_W + 2 * halo, depth), x.dtype)
     strips[:, :, :halo] = strips[:, :, halo + W :] = 0
-    for i, out in enumerate(strips.reshape(down, n, -1)[..., halo * depth : (halo + W) * depth]):
-        top = i * step - halo
-        first, end = max(top, 0), min(top + window, H)
-        np.matmul(matrix[:, first - top : end - top], lines[first:end], out=out)
+    inside = strips.reshape(down, len(left), -1)[..., halo * depth : (halo + W) * depth]
+    for i, out in enumerate(inside):
+        top = i * step_H - halo
+        first, end = max(top, 0), min(top + left.shape[1], H)
+        np.matmul(left[:, first - top : end - top], lines[first:end], out=out)
 
     strip, line, pixel, value = strips.strides
-    shape, strides = (down, n, across, window, depth), (strip, line, step * pixel, pixel, value)
-    overlapping = np.ndarray(shape, x.dtype, strips, strides=strides)
-    tiles = np.empty((n, n, down, across, depth), x.dtype)
-    np.matmul(matrix, overlapping, out=tiles.transpose(2, 0, 3, 1, 4))
-    return tiles.reshape(n * n, -1, C)
+    shape = down, len(left), across, right.shape[1], depth
+    overlapping = np.ndarray(shape, x.dtype, strips, 0, (strip, line, step_W * pixel, pixel, value))
+    tiles = np.empty((len(left), len(right), down, across, depth), x.dtype)
+    matmul(right, overlapping, tiles.transpose(2, 0, 3, 1, 4))
+    return tiles.reshape(len(left) * len(right), -1, C)
 
 
-def from_tiles(tiles: Array, matrix: Array, step: int, H: int, W: int) -> Array:
-    """Lay matrix @ tile @ matrix.T onto an H x W map, `step` apart, adding where they overlap."""
-    window, n = matrix.shape
-    halo = (window - step) // 2
-    down, across, C = math.ceil(H / step), math.ceil(W / step), tiles.shape[-1]
-    tiles = tiles.reshape(n, n, down, across, -1).transpose(2, 0, 3, 1, 4)
+def from_tiles(
+    tiles: Array, along_H: Axis, along_W: Axis, H: int, W: int, matmul: Callable[..., Array]
+) -> Array:
+    """Lay left @ tile @ right.T onto an H x W map, adding where tiles overlap."""
+    (left, step_H), (right, step_W) = along_H, along_W
+    halo = (len(left) - step_H) // 2
+    down, across, C = math.ceil(H / step_H), math.ceil(W / step_W), tiles.shape[-1]
+    tiles = tiles.reshape(left.shape[1], right.shape[1], down, across, -1).transpose(2, 0, 3, 1, 4)
     depth = tiles.shape[-1]
 
     # Only the first product reaches the pixel before a tile, and only the last the pixel after it,
-    # each with weight 1. So the overlap is two additions, and the matrix keeps its inner rows.
-    inner = matrix[halo : halo + step]
-    strips = np.matmul(inner, tiles, order="C")  # (down, n, across, step, depth)
+    # each with weight 1. So the overlap is two additions, and a matrix keeps its inner rows.
+    strips = matmul(right[halo : halo + step_W], tiles)  # (down, n, across, step, depth)
     if halo and across > 1:
         strips[:, :, :-1, -1] += tiles[:, :, 1:, 0]
         strips[:, :, 1:, 0] += tiles[:, :, :-1, -1]
-    strips = strips.reshape(down, n, -1)[..., : W * depth]
-    lines = inner @ strips  # (down, step, W depth)
+    strips = strips.reshape(down, left.shape[1], -1)[..., : W * depth]
+    lines = matmul(left[halo : halo + step_H], strips)  # (down, step, W depth)
     if halo and down > 1:
         lines[:-1, -1] += strips[1:, 0]
         lines[1:, 0] += strips[:-1, -1]
-    return lines.reshape(down * step, W, -1, C)[:H]
+    return lines.reshape(down * step_H, W, -1, C)[:H]

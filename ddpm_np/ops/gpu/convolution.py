@@ -11,7 +11,7 @@ import numpy as np
 
 from ...arrays import Array
 from ..reference import Geometry
-from ..winograd import Tiling, make_tiling
+from ..winograd import Transform, make_transform
 from .blas import Blas
 from .launch import C_TYPES, Kernels
 
@@ -30,14 +30,13 @@ class Transforms(NamedTuple):
     input_backward: Constants
 
 
-def tiling_for(geometry: Geometry) -> Tiling:
-    tiling = make_tiling(4, geometry.upsample, np.float64)
+def transform_for(geometry: Geometry) -> Transform:
+    whole = make_transform(4, geometry.upsample, np.float64)
     if geometry.stride == 1:
-        return tiling
-    AT = tiling.AT[1 - geometry.pad :: 2]  # every other output, which leaves one product unused
+        return whole
+    AT = whole.AT[1 - geometry.pad :: 2]  # every other output, which leaves one product unused
     used = AT.any(axis=0)
-    GG = tiling.GG[np.outer(used, used).ravel()]
-    return Tiling(AT[:, used], tiling.BT[used], GG, m=2, n=int(used.sum()), step=tiling.step)
+    return Transform(AT[:, used], whole.BT[used], whole.G[used], 2, int(used.sum()), whole.step)
 
 
 def table(matrix: Array) -> tuple[tuple[float, ...], ...]:
@@ -67,7 +66,8 @@ def from_tiles_constants(matrix: Array, step: int) -> Constants:
 
 @cache
 def transforms_for(geometry: Geometry) -> Transforms:
-    AT, BT, GG, m, _, step = tiling_for(geometry)
+    AT, BT, G, m, _, step = transform_for(geometry)
+    GG = np.kron(G, G)
     return Transforms(
         step,
         filters={"GG": table(GG), "PRODUCTS": len(GG)},

@@ -105,7 +105,7 @@ class FastOps(PlainOps):
         totals = self.column_sums(sums.reshape(-1, 2 * C))
         return dx, totals[C:], totals[:C]
 
-    def attention(self, qkv: Array, heads: int) -> tuple[Array, Any]:
+    def attention(self, qkv: Array, heads: int, save: bool = True) -> tuple[Array, Any]:
         qkv, (H, W, N, width) = self.stored(qkv), qkv.shape
         y = self.xp.empty((H, W, N, width // 3), qkv.dtype)
         (q, k, v), (out,) = by_head(qkv, 3, heads), by_head(y, 1, heads)
