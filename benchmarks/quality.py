@@ -77,6 +77,10 @@ def main() -> None:
     target = features(held_out)
     for name, images in sets.items():
         print(f"{frechet_distance(features(images), target):7.2f}  {name}")
+    for path in args.samples:
+        if (asked := np.load(path).get("arr_1")) is not None:  # from a conditional model
+            agreed = (net(as_input(sets[path])).argmax(1).numpy() == asked).mean()
+            print(f"{agreed:7.1%}  of {path} are of the class that was asked for")
 
 
 if __name__ == "__main__":

@@ -74,6 +74,7 @@ def all_cases() -> Iterator[Case]:
     yield conv_case("4x4 tiles", Geometry(), (11, 15, 3, 17), 13)
     yield conv_case("6x6 tiles", Geometry(), (12, 18, 2, 17), 13)
     yield conv_case("7x7 tiles", Geometry(), (14, 21, 2, 17), 13)
+    yield conv_case("8x4 tiles", Geometry(), (16, 16, 3, 17), 13)
     yield conv_case("upsampling", Geometry(upsample=True), (5, 7, 3, 11), 9)
     yield conv_case("upsampling, 6x6 tiles", Geometry(upsample=True), (6, 9, 3, 11), 9)
     for pad in (0, 1):

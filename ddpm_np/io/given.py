@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from ..arrays import Array
 from ..config import MAX_SIDE
 from ..errors import require
-from .arrays import blame_file
+from .arrays import as_pixels, blame_file
 from .datasets import load_data
 from .images import Size, flatten, picture_formats, to_image, upright
 
@@ -42,8 +42,7 @@ def opened(source: Any) -> Iterator[Image.Image]:
             with upright(Path(source).expanduser(), MAX_SIDE, picture_formats()) as image:
                 yield image
     else:
-        pixels = as_array(source)
-        yield to_image(load_data(pixels[None], pixels.shape[:2]).images[0])
+        yield to_image(as_pixels(as_array(source)[None])[0])
 
 
 def read_image(source: Any, shape: Shape) -> Array:

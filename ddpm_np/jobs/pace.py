@@ -32,16 +32,16 @@ def seconds_a_step(start: Start, network: Network, state: State, ranks: Alone) -
     return float(max(ranks.everyones(np.median(np.diff(marks))))) * recipe.batch_size / batch
 
 
-def lengthened(start: Start, network: Network, state: State, ranks: Alone) -> Start:
+def lengthened(start: Start, seconds: float) -> Start:
     """A faster machine takes more steps. Whole thousands, so that it takes the same each time."""
     plan = start.header.plan
-    fit = int(BUDGET_SECONDS / seconds_a_step(start, network, state, ranks) / 1000) * 1000
+    fit = int(BUDGET_SECONDS / seconds / 1000) * 1000
     recipe = replace(plan.recipe, max_steps=max(plan.recipe.max_steps, min(fit, MOST_STEPS)))
     return start._replace(header=replace(start.header, plan=replace(plan, recipe=recipe)))
 
 
-def rehearse(start: Start, network: Network, state: State, folder: Path) -> None:
-    plan, seconds = start.header.plan, seconds_a_step(start, network, state, Alone())
+def rehearse(start: Start, network: Network, seconds: float, folder: Path) -> None:
+    plan = start.header.plan
     minutes = seconds * plan.recipe.max_steps / 60
     duration = f"{minutes:.1f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
     memory = network_memory(network, plan.recipe.batch_size, training=True) + start.images.nbytes

@@ -24,7 +24,7 @@ from ..progress import say
 from ..ranks import Alone, world
 from ..training import State
 from .load import Source, newest_run
-from .pace import lengthened, rehearse
+from .pace import lengthened, rehearse, seconds_a_step
 from .run import Run
 from .signals import deferred_signals
 from .start import Start, new_start, resumed_start, starting_state
@@ -93,13 +93,15 @@ def train(
         agreed = len(set(ranks.everyones((start.header.step, start.header.origin.data_crc)))) == 1
         require(agreed, "the ranks see different data or checkpoints; use a shared file system")
         state = starting_state(start, network)
-        if not (resume or init or max_steps) and start.header.origin.preset == "small":
-            start = lengthened(start, network, state, ranks)
+        timed = not (resume or init or max_steps) and start.header.origin.preset == "small"
+        seconds = seconds_a_step(start, network, state, ranks) if timed or dry_run else math.nan
+        if timed:
+            start = lengthened(start, seconds)
 
         if not resume:
             folder = ranks.everyones(None if ranks.rank else new_folder(out, "runs"))[0]
         if dry_run:
-            rehearse(start, network, state, folder)
+            rehearse(start, network, seconds, folder)
         else:
             if ranks.rank == 0 and not resume:
                 held.enter_context(locked(folder))

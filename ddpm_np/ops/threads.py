@@ -1,8 +1,10 @@
 """Running NumPy on several cores."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -10,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 from ..arrays import Array
 from .reference import Item, Result
 
+BLOCK = 2**16  # values that stay in the cache while several passes go over them
 ROW_BUFFER = 1024  # NumPy copies a broadcast row that is shorter than its buffer, 8,192 by default
 SMALL = 2**17  # values; a product of less is never worth cutting
 TINY = 2**10  # values in each result of a stack; with fewer, threads queue for a lock in OpenBLAS
@@ -20,6 +23,13 @@ def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # unlike cpu_count, this respects taskset and Slurm
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@cache
+def blocks(count: int, width: int = 1) -> list[slice]:
+    """Cut `count` rows of `width` values into even pieces of about BLOCK values."""
+    size = math.ceil(count / max(1, round(count * width / BLOCK)))
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 class Threads:

@@ -11,8 +11,8 @@ from PIL import Image
 
 import ddpm_np
 from ddpm_np.checks.cases import all_cases
-from ddpm_np.model import Sampling
 from ddpm_np.ops.cpu import CpuOps
+from ddpm_np.request import Request
 from tests.helpers import ROOT, TINY_FLAGS, blobs, command, refusal
 
 
@@ -89,14 +89,14 @@ def test_a_dry_run_estimates_and_leaves_room_for_the_real_one(capsys):
 
 
 def test_an_interrupted_sampling_run_keeps_its_finished_images(tiny_run, monkeypatch):
-    generate = Sampling.generate
+    generate = Request.generate
 
     def until_the_third_batch(self, indices, watch):
         if indices.start == 4:
             raise KeyboardInterrupt
         return generate(self, indices, watch)
 
-    monkeypatch.setattr(Sampling, "generate", until_the_third_batch)
+    monkeypatch.setattr(Request, "generate", until_the_third_batch)
     assert command(f"sample --model {tiny_run} --out out --steps 2 --batch-size 2") == 130
     assert os.listdir("out") == ["images"] and len(os.listdir("out/images")) == 4
 

@@ -1,20 +1,22 @@
 import threading
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_info
 
-from ddpm_np.checks.cases import all_cases
+from ddpm_np.checks.cases import TINY, all_cases
 from ddpm_np.checks.measure import disagreement
-from ddpm_np.ops import cpu
+from ddpm_np.ops import attention, group_norm
 from ddpm_np.ops.cpu import CpuOps, transform_filters
 from ddpm_np.ops.device import select_ops
 from ddpm_np.ops.reference import SAME, Dropout, Geometry, Norm, Ops
-from ddpm_np.ops.winograd import POINTS, UPSAMPLING_POINTS, cheapest_tiling, make_tiling
+from ddpm_np.ops.winograd import cheapest_tiling, make_tiling, tiles
 from ddpm_np.rng import Random
+from tests.helpers import random_model
 
-TILINGS = [(m, False) for m in POINTS] + [(m, True) for m in UPSAMPLING_POINTS]
+TILINGS = [(tile, upsample) for upsample in (False, True) for tile in tiles(upsample)]
 
 
 def test_the_fast_operations_are_the_cpu_default():
@@ -23,7 +25,7 @@ def test_the_fast_operations_are_the_cpu_default():
 
 @pytest.mark.parametrize("case", list(all_cases()), ids=lambda case: case.name)
 def test_float32_agrees_with_the_reference(case, monkeypatch):
-    monkeypatch.setattr(cpu, "blocks", lambda count, width=1: [slice(0, 3), slice(3, count)])
+    monkeypatch.setattr(group_norm, "blocks", lambda count, width=1: [slice(0, 3), slice(3, count)])
     assert disagreement(CpuOps(2), case) < 5e-5
 
 
@@ -35,16 +37,17 @@ def test_the_reference_convolution_by_its_definition():
     np.testing.assert_allclose(y[0, 4], np.einsum("ijnc,ijck->nk", x[:2, 3:], weight[1:, :2]))
 
 
-@pytest.mark.parametrize(("m", "upsample"), TILINGS)
-def test_every_tiling_at_every_overhang(m, upsample):
+@pytest.mark.parametrize(("tile", "upsample"), TILINGS)
+def test_every_tiling_at_every_overhang(tile, upsample):
     rng, geometry, fast = np.random.default_rng(0), Geometry(upsample=upsample), CpuOps(1)
     weight, bias = rng.normal(size=(3, 3, 3, 5)), rng.normal(size=5)
-    filters = transform_filters(weight, make_tiling(m, upsample, np.float64))
-    for H, W in product(range(1, 2 * m + 2), (1, m, m + 1, 3 * m - 1)):
+    filters = transform_filters(weight, make_tiling(tile, upsample, np.float64))
+    h, w = tile
+    for H, W in product(range(1, 2 * h + 2), (1, w, w + 1, 3 * w - 1)):
         x, results = rng.normal(size=(H, W, 1 + H % 2, 3)), []
-        for ops, w in ((Ops(), weight), (fast, filters)):
-            y, saved = ops.conv(x, w, bias, None, geometry)
-            results.append([y, *ops.conv_backward(np.cos(y), saved, w, geometry)])
+        for ops, form in ((Ops(), weight), (fast, filters)):
+            y, saved = ops.conv(x, form, bias, None, geometry)
+            results.append([y, *ops.conv_backward(np.cos(y), saved, form, geometry)])
         for expected, found in zip(*results, strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-8)
 
@@ -55,8 +58,8 @@ def test_the_check_command_reaches_the_tilings_that_it_names():
         for name, (geometry, size) in case.convs.items():
             c_in, c_out = case.layout.parameters[name].shape[2:]
             if tiling := cheapest_tiling(size, c_in, c_out, geometry.upsample, True, np.float32):
-                used.add((tiling.m, geometry.upsample))
-    assert used >= set(TILINGS) - {(2, True)}
+                used |= {(side.m, geometry.upsample) for side in (tiling.down, tiling.across)}
+    assert used >= {(m, upsample) for tile, upsample in TILINGS for m in tile} - {(2, True)}
 
 
 @pytest.mark.parametrize("ops", [Ops(), CpuOps(1)], ids=["reference", "fast"])
@@ -71,6 +74,38 @@ def test_group_norm_with_a_large_mean_or_a_large_output(ops, offset, gain):
         results.append([y, *backend.group_norm_backward(np.sin(values), saved, gamma, norm)])
     for found, expected in zip(*results, strict=True):
         assert abs(found - expected).max() < 1e-3 * abs(expected).max()
+
+
+@pytest.mark.parametrize(("heads", "gain"), [(1, 1), (3, 1), (3, 30)])
+@pytest.mark.parametrize("block", [50, 2000, 2**16])
+def test_attention_in_blocks(heads, gain, block, monkeypatch):
+    monkeypatch.setattr("ddpm_np.ops.threads.BLOCK", block)
+    monkeypatch.setattr(attention, "blocks", attention.blocks.__wrapped__)
+    qkv = gain * np.random.default_rng(0).normal(size=(5, 7, 3, 36))
+    found, _ = CpuOps(2).attention(qkv, heads, save=False)
+    np.testing.assert_allclose(found, Ops().attention(qkv, heads)[0], atol=1e-9)
+
+
+@pytest.mark.parametrize("head_size", [None, 4])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_sampling_with_folded_attention_and_idle_cores_helping(head_size, batch, monkeypatch):
+    for name in ("SMALL", "TINY", "WORTH_A_THREAD"):
+        monkeypatch.setattr(f"ddpm_np.ops.threads.{name}", 1)
+    config = replace(TINY, attention_head_dim=head_size)
+    x = np.random.default_rng(0).normal(size=(batch, 8, 12, 3))
+    found, expected = (random_model(config, ops=ops).predict(x, 9) for ops in (CpuOps(3), Ops()))
+    assert abs(found - expected).max() < 1e-5 * abs(expected).max()
+
+
+def test_timing_cannot_change_a_products_bits(monkeypatch):
+    monkeypatch.setattr("ddpm_np.ops.threads.WORTH_A_THREAD", 1)
+    rng, threads = np.random.default_rng(0), CpuOps(4).threads
+    for shapes in (((7, 99, 200), (7, 200, 33)), ((777, 200), (200, 33)), ((6, 6), (5, 6, 9999))):
+        a, b = (rng.random(shape, np.float32) for shape in shapes)
+        threads.started, threads.finished = 4, []
+        all_busy = threads.matmul(a, b)
+        threads.finished = [None] * 3
+        assert (threads.matmul(a, b) == all_busy).all()
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

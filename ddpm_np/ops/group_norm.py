@@ -1,0 +1,125 @@
+"""GroupNorm and SiLU on the CPU, as one scale and one shift for each image and channel.
+
+That takes fewer passes than the reference does, and each block stays in the cache for all of them.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from .reference import Dropout, Norm
+from .threads import Threads, blocks
+
+
+def group_norm(
+    threads: Threads,
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    norm: Norm,
+    dropout: Dropout | None,
+    save: bool,
+) -> tuple[Array, Any]:
+    H, W, N, C = shape = x.shape
+    x, group_size = x.reshape(H * W, N * C), C // norm.groups
+    mean, squared, variance = moments(x, group_size)
+    if np.count_nonzero(squared > 30 * variance):  # E[x^2] - mean^2 has lost digits
+        x = x - mean
+        mean, _, variance = moments(x, group_size)
+    inv_std = (variance + norm.eps) ** -0.5
+    scale = (inv_std.reshape(N, C) * gamma).ravel()
+    shift = (beta - (mean * scale).reshape(N, C)).ravel()
+
+    if norm.silu:
+        y, slope = scaled_silu(x, scale, shift, save, threads)
+    else:
+        y, slope = x * scale + shift, None
+    if dropout:
+        mask = np.multiply(dropout.kept(shape), 1 / (1 - dropout.rate), dtype=x.dtype, order="C")
+        mask = mask.reshape(x.shape)
+        y *= mask
+        slope = mask if slope is None else np.multiply(slope, mask, out=slope)
+    return y.reshape(shape), (x, mean, inv_std, scale, slope)
+
+
+def group_norm_backward(
+    threads: Threads, dy: Array, saved: Any, gamma: Array, norm: Norm, plus: Array | None
+) -> tuple[Array, Array, Array]:
+    """The reference's formula with x_hat written out, which leaves dx = a dz + b x + c."""
+    x, mean, inv_std, a, slope = saved
+    dz, C = dy.reshape(x.shape), len(gamma)
+    dz = dz.copy() if slope is None else np.multiply(slope, dz, out=slope)
+    dbeta, dgamma = sums = sums_and_products(dz, x)
+    dgamma -= mean * dbeta
+    dgamma *= inv_std
+    via_mean, via_variance = group_means(sums * a, C // norm.groups, len(x))
+    b = via_variance * -inv_std
+    c = -via_mean - b * mean
+    plus = None if plus is None else plus.reshape(x.shape)
+
+    def finish(piece: slice) -> None:
+        dx = dz[piece]
+        dx *= a
+        dx += x[piece] * b
+        dx += c
+        if plus is not None:
+            dx += plus[piece]
+
+    threads.each(finish, blocks(*x.shape))
+    dbeta, dgamma = sums.reshape(2, -1, C).sum(axis=1)
+    return dz.reshape(dy.shape), dgamma, dbeta
+
+
+def sums_and_products(a: Array, b: Array) -> Array:
+    """The column sums of a, and of a * b."""
+    sums = np.empty((2, a.shape[1]), a.dtype)
+    np.matmul(ones(len(a), a.dtype), a, out=sums[0])
+    np.einsum("ij,ij->j", a, b, out=sums[1])
+    return sums
+
+
+ones = cache(np.ones)
+
+
+@cache
+def averaging(size: int, pixels: int, dtype: Any) -> Array:
+    return np.full((size, size), 1 / (size * pixels), dtype)
+
+
+def group_means(sums: Array, group_size: int, pixels: int) -> Array:
+    """From each channel's sum over the pixels to the mean of its group, in the same shape."""
+    means = sums.reshape(-1, group_size) @ averaging(group_size, pixels, sums.dtype)
+    return means.reshape(sums.shape)
+
+
+def moments(x: Array, group_size: int) -> tuple[Array, Array, Array]:
+    """Of x (pixels, N C): for each column its group's mean, that squared, and the variance."""
+    mean, mean_square = group_means(sums_and_products(x, x), group_size, len(x))
+    squared = mean * mean
+    return mean, squared, mean_square - squared
+
+
+@np.errstate(over="ignore")  # exp(-z) may be infinite; z / inf = 0 is then right
+def scaled_silu(
+    x: Array, scale: Array, shift: Array, with_slope: bool, threads: Threads
+) -> tuple[Array, Array]:
+    """y = z / (1 + exp(-z)) for z = scale x + shift, and dy/dz = (1 + z - y) / (1 + exp(-z))."""
+    y = np.empty_like(x)
+    slope = np.empty_like(x) if with_slope else y
+    scale = -scale  # negating both sides of each fraction saves a pass
+
+    def apply(piece: slice) -> None:
+        minus_z = np.multiply(x[piece], scale, out=slope[piece])
+        minus_z -= shift
+        divisor = np.exp(minus_z)
+        np.subtract(-1, divisor, out=divisor)
+        out = np.divide(minus_z, divisor, out=y[piece])
+        if with_slope:
+            minus_z += out
+            minus_z -= 1
+            minus_z /= divisor
+
+    threads.each(apply, blocks(*x.shape))
+    return y, slope if with_slope else None
