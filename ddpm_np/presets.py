@@ -29,8 +29,8 @@ PRESETS = {
         Diffusion(schedule="shifted-cosine", variance="small"),
         Recipe(
             max_steps=3000,
-            batch_size=24,
-            lr=4.5e-3,
+            batch_size=20,
+            lr=3.5e-3,
             warmup=50,
             cooldown=1.0,
             beta2=0.98,

@@ -14,7 +14,7 @@ from ..training import State
 from .start import Start
 from .steps import describe, steps_of
 
-BUDGET_SECONDS = 260  # five minutes, less the pictures and a margin
+BUDGET_SECONDS = 275  # five minutes, less the pictures and a margin
 MOST_STEPS = 10_000
 
 
@@ -33,9 +33,9 @@ def seconds_a_step(start: Start, network: Network, state: State, ranks: Alone) -
 
 
 def lengthened(start: Start, seconds: float) -> Start:
-    """A faster machine takes more steps. Whole thousands, so that it takes the same each time."""
+    """A faster machine takes more steps. A round number, so that it is mostly the same."""
     plan = start.header.plan
-    fit = int(BUDGET_SECONDS / seconds / 1000) * 1000
+    fit = int(BUDGET_SECONDS / seconds / 500) * 500
     recipe = replace(plan.recipe, max_steps=max(plan.recipe.max_steps, min(fit, MOST_STEPS)))
     return start._replace(header=replace(start.header, plan=replace(plan, recipe=recipe)))
 
