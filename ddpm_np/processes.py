@@ -3,6 +3,7 @@
 Their products are so small that threads lose a third of the time to Python's and BLAS's locks.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import call
@@ -18,6 +19,7 @@ from .ops.reference import Ops
 from .workers import ask_parent, borrowed
 
 MOST_PARAMETERS = 2**22  # with more, threads lose little, and sending the weights costs more
+MOST_PROCESSES = 32  # each holds a Python and a NumPy of its own
 LEAST_VALUES = 2**18  # of work for one process; with less, the messages cost what it would gain
 
 
@@ -46,7 +48,8 @@ class ProcessNetwork(Network):
     """This process takes the first share of a batch, and a worker each of the others."""
 
     def shares(self, batch: int) -> list[slice]:
-        count = min(self.ops.workers, batch, max(1, batch * self.activations // LEAST_VALUES))
+        most = min(self.ops.workers, MOST_PROCESSES, batch * self.activations // LEAST_VALUES)
+        count = math.ceil(batch / math.ceil(batch / max(1, most)))  # more would finish no sooner
         return [slice(batch * i // count, batch * (i + 1) // count) for i in range(count)]
 
     def prepare(self, params: Array, batch: int, training: bool = False) -> Any:

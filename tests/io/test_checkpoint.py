@@ -33,15 +33,14 @@ def test_it_holds_the_settings_both_weights_and_adam(tiny_run):
         assert {archive[name].dtype.kind for name in archive} == {"f", "U"}
 
 
-def test_a_version_1_checkpoint_opens_whole_and_resumes():
+@pytest.mark.parametrize("version", ["version_1", "version_2"])
+def test_a_released_checkpoint_opens_whole_and_resumes(version):
     fixtures = Path(__file__).parents[1] / "fixtures"
-    expected = np.load(fixtures / "version_1_expected.npz")
+    expected = np.load(fixtures / f"{version}_expected.npz")
     for ema in (True, False):
-        output = ddpm_np.load(fixtures / "version_1", device="cpu", ema=ema).predict(
-            expected["x"], 7
-        )
+        output = ddpm_np.load(fixtures / version, device="cpu", ema=ema).predict(expected["x"], 7)
         np.testing.assert_allclose(output, expected["ema" if ema else "raw"], atol=1e-5)
-    shutil.copytree(fixtures / "version_1", "run")
+    shutil.copytree(fixtures / version, "run")
     resumed = ddpm_np.train(resume="run", max_steps=31, device="cpu")
     np.testing.assert_allclose(resumed.predict(expected["x"], 7), expected["resumed"], atol=1e-4)
 
