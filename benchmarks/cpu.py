@@ -70,7 +70,7 @@ HEADLINE = [
     Case("cifar10", COLOUR, "training", 128),
     Case("cifar10", COLOUR, "sampling", 32),
     Case("cifar10", COLOUR, "sampling", 1),
-    Case("small", GREY, "training", 24),
+    Case("small", GREY, "training", 20),
     Case("small", GREY, "sampling", 16),
 ]
 WIDE = [

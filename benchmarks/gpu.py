@@ -100,11 +100,11 @@ def profile(cupy: Any, contender: str, case: Case) -> list[tuple[str, int, float
     filler = cupy.ones((FILLER_SIDE, FILLER_SIDE), np.float32)
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **keywords: Any) -> Any:
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             cupy.matmul(filler, filler)  # an idle card would count Python's time too
             start.record()
-            result = function(*args)
+            result = function(*args, **keywords)
             end.record()
             spans.append((name, start, end))
             return result

@@ -11,7 +11,6 @@ import pytest
 import ddpm_np
 from ddpm_np.checks.cases import TINY
 from ddpm_np.io.checkpoint import load_checkpoint
-from ddpm_np.nn.network import Network
 from ddpm_np.ops.reference import Ops
 from ddpm_np.ranks import Ranks, world
 from tests.helpers import ROOT, TINY_FLAGS, blobs, command, logged_steps, refusal, wait_until
@@ -141,6 +140,6 @@ def test_gpus_reduce_in_place_through_nccl_on_the_current_stream(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
     cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=99))
     ranks = Ranks(SimpleNamespace(rank=1, size=2, allgather=lambda mine: ["id of rank 0", mine]))
-    network = ranks.shared(Network(TINY, Ops(SimpleNamespace(cuda=cuda))))
+    network = ranks.training_network(TINY, Ops(SimpleNamespace(cuda=cuda)))
     network.all_reduce(SimpleNamespace(data=SimpleNamespace(ptr=4096), size=10))
     assert calls == [(2, "id of rank 0", 1), (4096, 4096, 10, 7, 0, 99)]
