@@ -25,6 +25,7 @@ for setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can halve NumP
     os.environ.pop(setting, None)
 if "--avx2" in sys.argv:  # the libraries read these when they are imported
     os.environ |= {"OPENBLAS_CORETYPE": "Haswell", "ATEN_CPU_CAPABILITY": "avx2"}
+    os.environ |= {"NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR"}
     os.environ |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 import numpy as np
@@ -89,7 +90,8 @@ WIDE = [
 ]
 
 
-def seconds(step: Step, at_least: float = 0.5) -> float:
+def seconds(step: Step, at_least: float = 1) -> float:
+    time.sleep(0.25)  # the other side's idle threads spin for a while
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < at_least or not calls:
         step()
@@ -127,7 +129,7 @@ def best_peer_step(
 ) -> tuple[Step, str]:
     def trial(peer: Peer, micro_batch: int) -> float:
         peer_step(peer, work, images[:micro_batch], micro_batch)()  # warm up, or compile
-        return seconds(peer_step(peer, work, images[:32], micro_batch))
+        return seconds(peer_step(peer, work, images[:32], micro_batch), 0.5)
 
     autocast = torch.bfloat16 if args.bfloat16 else None
     peers = {"eager": Peer(plan.unet, autocast=autocast)}
@@ -148,10 +150,10 @@ def main() -> None:
     add("--preset", help="only the cases of this preset")
     add("--work", choices=WORKS, help="only the cases of this work")
     add("--threads", type=int, default=available_cores())
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--no-compile", action="store_true", help="saves minutes of compiling")
     add("--bfloat16", action="store_true", help="the peer autocasts; we stay in float32")
-    add("--avx2", action="store_true", help="limit BLAS and PyTorch to AVX2")
+    add("--avx2", action="store_true", help="limit NumPy, BLAS and PyTorch to AVX2")
     args = parser.parse_args()
     print(f"{describe_machine()}\nPyTorch {torch.__version__}, {args.threads} threads\n")
     print("| Network | Image | Work | Batch | ms an image | Peer | Speed-up | The peer's set-up |")

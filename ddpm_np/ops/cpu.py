@@ -10,6 +10,7 @@ from ..arrays import Array
 from .allocator import keep_freed_memory
 from .attention import Folded, attention_in_blocks, fold
 from .group_norm import group_norm, group_norm_backward
+from .products import PANEL, aligned, avx512, grid, multiply, times_panels
 from .reference import ConvInputs, Dropout, Geometry, Item, Norm, Ops, Result, rows
 from .threads import Threads, blocks
 from .tiles import from_tiles, to_tiles
@@ -19,12 +20,20 @@ from .winograd import Tiling, cheapest_tiling
 class Filters(NamedTuple):
     """A convolution's weights in the Winograd domain."""
 
-    U: Array  # (products, C in, C out)
+    U: Array  # (products, C in, C out), or a `grid` of its panels
     tiling: Tiling
 
 
-def transform_filters(weight: Array, tiling: Tiling) -> Filters:
-    return Filters((tiling.GG @ weight.reshape(9, -1)).reshape(-1, *weight.shape[2:]), tiling)
+def transform_filters(weight: Array, tiling: Tiling, training: bool) -> Filters:
+    """A panel is read fastest if it is contiguous, but the backward pass needs whole rows."""
+    c_in, c_out = weight.shape[2:]
+    if c_out % PANEL or not avx512():
+        return Filters((tiling.GG @ weight.reshape(9, -1)).reshape(-1, c_in, c_out), tiling)
+    taps = weight.reshape(9, c_in, c_out)
+    taps = taps if training else grid(taps, c_in, PANEL)
+    U = aligned((len(tiling.GG), *taps.shape[1:]), weight.dtype)
+    multiply(tiling.GG, taps.reshape(9, -1), U.reshape(len(U), -1))
+    return Filters(grid(U, c_in, PANEL) if training else U, tiling)
 
 
 def add_bias(y: Array, bias: Array) -> None:
@@ -53,7 +62,7 @@ class CpuOps(Ops):
                 return weight
             c_in, c_out = weight.shape[2:]
             tiling = cheapest_tiling(size, c_in, c_out, geometry.upsample, training, weight.dtype)
-            return transform_filters(weight, tiling) if tiling else weight
+            return transform_filters(weight, tiling, training) if tiling else weight
 
         return weights | dict(zip(convs, self.map(prepare_one, list(convs)), strict=True))
 
@@ -64,8 +73,9 @@ class CpuOps(Ops):
             return super().conv(x, weight, bias, residual, geometry)
         (U, (down, across, _)), (H, W, *_), matmul = weight, x.shape, self.threads.matmul
         size = (2 * H, 2 * W) if geometry.upsample else (H, W)
-        V = to_tiles(x, (down.BT, down.step), (across.BT, across.step), matmul)
-        y = from_tiles(matmul(V, U), (down.AT, down.m), (across.AT, across.m), *size, matmul)
+        V = to_tiles(x, (down.BT, down.step), (across.BT, across.step), self.threads)
+        M = matmul(V, U) if U.ndim == 3 else times_panels(V, U, matmul)
+        y = from_tiles(M, (down.AT, down.m), (across.AT, across.m), *size, matmul)
         add_bias(y, bias)
         if residual is not None:
             y += residual
@@ -78,7 +88,8 @@ class CpuOps(Ops):
         if not isinstance(weight, Filters):
             return super().conv_backward(dy, saved, weight, geometry)
         (U, (down, across, GG)), (V, H, W), matmul = weight, saved, self.threads.matmul
-        dM = to_tiles(dy, (down.AT.T, down.m), (across.AT.T, across.m), matmul)
+        dM = to_tiles(dy, (down.AT.T, down.m), (across.AT.T, across.m), self.threads)
+        U = U if U.ndim == 3 else U.swapaxes(2, 3).reshape(len(U), V.shape[2], -1)
         dU = matmul(V.swapaxes(1, 2), dM)
         dweight = matmul(GG.T, dU.reshape(len(U), -1)).reshape(3, 3, *U.shape[1:])
         dV = matmul(dM, U.swapaxes(1, 2), out=V)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
+from .products import avx512
 from .reference import Dropout, Norm
 from .threads import Threads, blocks
 
@@ -101,25 +102,42 @@ def moments(x: Array, group_size: int) -> tuple[Array, Array, Array]:
     return mean, squared, mean_square - squared
 
 
-@np.errstate(over="ignore")  # exp(-z) may be infinite; z / inf = 0 is then right
 def scaled_silu(
     x: Array, scale: Array, shift: Array, with_slope: bool, threads: Threads
 ) -> tuple[Array, Array]:
-    """y = z / (1 + exp(-z)) for z = scale x + shift, and dy/dz = (1 + z - y) / (1 + exp(-z))."""
+    """y = z sigmoid(z) for z = scale x + shift, and dy/dz = (1 + z - y) sigmoid(z)."""
     y = np.empty_like(x)
     slope = np.empty_like(x) if with_slope else y
-    scale = -scale  # negating both sides of each fraction saves a pass
+    # NumPy's tanh takes half as long as its exp with AVX-512, and longer without.
+    factor, silu = (0.5, silu_by_tanh) if avx512() else (-1, silu_by_exp)
+    scale, shift = factor * scale, factor * shift
 
     def apply(piece: slice) -> None:
-        minus_z = np.multiply(x[piece], scale, out=slope[piece])
-        minus_z -= shift
-        divisor = np.exp(minus_z)
-        np.subtract(-1, divisor, out=divisor)
-        out = np.divide(minus_z, divisor, out=y[piece])
-        if with_slope:
-            minus_z += out
-            minus_z -= 1
-            minus_z /= divisor
+        scaled_z = np.multiply(x[piece], scale, out=slope[piece])
+        scaled_z += shift
+        silu(scaled_z, y[piece], with_slope)
 
     threads.each(apply, blocks(*x.shape))
     return y, slope if with_slope else None
+
+
+def silu_by_tanh(half_z: Array, y: Array, with_slope: bool) -> None:
+    """The slope takes the place of the input, as it does below."""
+    twice_sigmoid = np.tanh(half_z)
+    twice_sigmoid += 1
+    np.multiply(half_z, twice_sigmoid, out=y)
+    if with_slope:
+        half_z -= 0.5 * y
+        half_z += 0.5
+        half_z *= twice_sigmoid
+
+
+@np.errstate(over="ignore")  # exp(-z) may be infinite; z / inf = 0 is then right
+def silu_by_exp(minus_z: Array, y: Array, with_slope: bool) -> None:
+    divisor = np.exp(minus_z)
+    np.subtract(-1, divisor, out=divisor)  # negating both sides of each fraction saves a pass
+    np.divide(minus_z, divisor, out=y)
+    if with_slope:
+        minus_z += y
+        minus_z -= 1
+        minus_z /= divisor

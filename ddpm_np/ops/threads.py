@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ..arrays import Array
+from .products import avx512, multiply
 from .reference import Item, Result
 
 BLOCK = 2**16  # values that stay in the cache while several passes go over them
@@ -63,13 +64,13 @@ class Threads:
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
         """a @ b, in pieces if cores are idle. BLAS's own threads gain far less."""
-        if a.size + b.size < SMALL or b.shape[-1] * a.shape[-2] < TINY:
-            return np.matmul(a, b, out=out, order="C")
+        if a.size + b.size < SMALL or (b.shape[-1] * a.shape[-2] < TINY and not avx512()):
+            return multiply(a, b, out)
         stack = a.shape[:-2] or b.shape[:-2]
         # Cutting a single matrix can change its rounding, so that must not depend on timing.
         cores = self.cores_each() if stack else self.count // self.started
         if cores == 1:
-            return np.matmul(a, b, out=out, order="C")
+            return multiply(a, b, out)
         if out is None:
             out = np.empty((*stack, a.shape[-2], b.shape[-1]), a.dtype)
         work = out.size * max(a.shape[-1], 16) + 16 * b.size  # memory counts too
@@ -77,15 +78,15 @@ class Threads:
         length = b.shape[1] if by_columns else len(out)
         parts = min(cores, length, 1 + work // WORTH_A_THREAD)
 
-        def multiply(part: int) -> None:
+        def multiply_part(part: int) -> None:
             cut = slice(length * part // parts, length * (part + 1) // parts)
             if by_columns:
-                np.matmul(a, b[:, cut], out=out[:, cut])
+                multiply(a, b[:, cut], out[:, cut])
             else:
                 left, right = a[cut] if a.ndim == out.ndim else a, b[cut] if b.ndim > 2 else b
-                np.matmul(left, right, out=out[cut])
+                multiply(left, right, out[cut])
 
-        self.each(multiply, range(parts))
+        self.each(multiply_part, range(parts))
         return out
 
 

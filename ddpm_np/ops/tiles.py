@@ -11,30 +11,39 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arrays import Array
+from .products import MOST_WORK, multiply
+from .threads import Threads, blocks
 
 Axis = tuple[Array, int]  # the matrix along one axis, and how far apart its windows lie
 
 
-def to_tiles(x: Array, along_H: Axis, along_W: Axis, matmul: Callable[..., Array]) -> Array:
+def to_tiles(x: Array, along_H: Axis, along_W: Axis, threads: Threads) -> Array:
     """left @ d @ right.T for each window d of x. Outside x there are zeros."""
     (H, W, N, C), (left, step_H), (right, step_W) = x.shape, along_H, along_W
     halo = (left.shape[1] - step_H) // 2
     down, across, depth = math.ceil(H / step_H), math.ceil(W / step_W), N * C
     lines = x.reshape(H, W * depth)
-
-    strips = np.empty((down, len(left), across * step_W + 2 * halo, depth), x.dtype)
-    strips[:, :, :halo] = strips[:, :, halo + W :] = 0
-    inside = strips.reshape(down, len(left), -1)[..., halo * depth : (halo + W) * depth]
-    for i, out in enumerate(inside):
-        top = i * step_H - halo
-        first, end = max(top, 0), min(top + left.shape[1], H)
-        np.matmul(left[:, first - top : end - top], lines[first:end], out=out)
-
-    strip, line, pixel, value = strips.strides
-    shape = down, len(left), across, right.shape[1], depth
-    overlapping = np.ndarray(shape, x.dtype, strips, 0, (strip, line, step_W * pixel, pixel, value))
     tiles = np.empty((len(left), len(right), down, across, depth), x.dtype)
-    matmul(right, overlapping, tiles.transpose(2, 0, 3, 1, 4))
+
+    first_pass = multiply if left.size * W * depth > MOST_WORK else np.matmul
+
+    def transform(block: slice) -> None:
+        rows = range(down)[block]
+        strips = np.empty((len(rows), len(left), across * step_W + 2 * halo, depth), x.dtype)
+        strips[:, :, :halo] = strips[:, :, halo + W :] = 0
+        inside = strips.reshape(len(rows), len(left), -1)[..., halo * depth : (halo + W) * depth]
+        for i, out in zip(rows, inside, strict=True):
+            top = i * step_H - halo
+            first, end = max(top, 0), min(top + left.shape[1], H)
+            first_pass(left[:, first - top : end - top], lines[first:end], out)
+
+        strip, line, pixel, value = strips.strides
+        shape = len(rows), len(left), across, right.shape[1], depth
+        strides = strip, line, step_W * pixel, pixel, value
+        overlapping = np.ndarray(shape, x.dtype, strips, 0, strides)
+        np.matmul(right, overlapping, out=tiles[:, :, block].transpose(2, 0, 3, 1, 4))
+
+    threads.each(transform, blocks(down, step_H * W * depth // 2))
     return tiles.reshape(len(left) * len(right), -1, C)
 
 

@@ -41,7 +41,7 @@ def test_the_reference_convolution_by_its_definition():
 def test_every_tiling_at_every_overhang(tile, upsample):
     rng, geometry, fast = np.random.default_rng(0), Geometry(upsample=upsample), CpuOps(1)
     weight, bias = rng.normal(size=(3, 3, 3, 5)), rng.normal(size=5)
-    filters = transform_filters(weight, make_tiling(tile, upsample, np.float64))
+    filters = transform_filters(weight, make_tiling(tile, upsample, np.float64), True)
     h, w = tile
     for H, W in product(range(1, 2 * h + 2), (1, w, w + 1, 3 * w - 1)):
         x, results = rng.normal(size=(H, W, 1 + H % 2, 3)), []
