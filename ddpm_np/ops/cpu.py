@@ -2,47 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
 from .allocator import keep_freed_memory
 from .attention import Folded, attention_in_blocks, fold
+from .convolution import Filters, add_bias, conv, conv_backward, transform_filters
 from .group_norm import group_norm, group_norm_backward
-from .products import PANEL, aligned, avx512, grid, multiply, times_panels
 from .reference import ConvInputs, Dropout, Geometry, Item, Norm, Ops, Result, rows
 from .threads import Threads, blocks
-from .tiles import from_tiles, to_tiles
-from .winograd import Tiling, cheapest_tiling
-
-
-class Filters(NamedTuple):
-    """A convolution's weights in the Winograd domain."""
-
-    U: Array  # (products, C in, C out), or a `grid` of its panels
-    tiling: Tiling
-
-
-def transform_filters(weight: Array, tiling: Tiling, training: bool) -> Filters:
-    """A panel is read fastest if it is contiguous, but the backward pass needs whole rows."""
-    c_in, c_out = weight.shape[2:]
-    if c_out % PANEL or not avx512():
-        return Filters((tiling.GG @ weight.reshape(9, -1)).reshape(-1, c_in, c_out), tiling)
-    taps = weight.reshape(9, c_in, c_out)
-    taps = taps if training else grid(taps, c_in, PANEL)
-    U = aligned((len(tiling.GG), *taps.shape[1:]), weight.dtype)
-    multiply(tiling.GG, taps.reshape(9, -1), U.reshape(len(U), -1))
-    return Filters(grid(U, c_in, PANEL) if training else U, tiling)
-
-
-def add_bias(y: Array, bias: Array) -> None:
-    """A whole line of the map at a time: NumPy adds long rows faster than short ones."""
-    if y.ndim == 4 and y[0, 0].size < 512:
-        line = np.empty(y.shape[1:], y.dtype)
-        line[...] = bias
-        bias = line
-    y += bias
+from .winograd import cheapest_tiling
 
 
 class CpuOps(Ops):
@@ -71,30 +42,14 @@ class CpuOps(Ops):
     ) -> tuple[Array, Any]:
         if not isinstance(weight, Filters):
             return super().conv(x, weight, bias, residual, geometry)
-        (U, (down, across, _)), (H, W, *_), matmul = weight, x.shape, self.threads.matmul
-        size = (2 * H, 2 * W) if geometry.upsample else (H, W)
-        V = to_tiles(x, (down.BT, down.step), (across.BT, across.step), self.threads)
-        M = matmul(V, U) if U.ndim == 3 else times_panels(V, U, matmul)
-        y = from_tiles(M, (down.AT, down.m), (across.AT, across.m), *size, matmul)
-        add_bias(y, bias)
-        if residual is not None:
-            y += residual
-        return y, (V, H, W)
+        return conv(self.threads, x, weight, bias, residual)
 
     def conv_backward(
         self, dy: Array, saved: Any, weight: Any, geometry: Geometry
     ) -> tuple[Array, Array, Array]:
-        """The forward pass is four linear maps, so this is their transposes in reverse."""
         if not isinstance(weight, Filters):
             return super().conv_backward(dy, saved, weight, geometry)
-        (U, (down, across, GG)), (V, H, W), matmul = weight, saved, self.threads.matmul
-        dM = to_tiles(dy, (down.AT.T, down.m), (across.AT.T, across.m), self.threads)
-        U = U if U.ndim == 3 else U.swapaxes(2, 3).reshape(len(U), V.shape[2], -1)
-        dU = matmul(V.swapaxes(1, 2), dM)
-        dweight = matmul(GG.T, dU.reshape(len(U), -1)).reshape(3, 3, *U.shape[1:])
-        dV = matmul(dM, U.swapaxes(1, 2), out=V)
-        dx = from_tiles(dV, (down.BT.T, down.step), (across.BT.T, across.step), H, W, matmul)
-        return dx, dweight, self.pixel_sums(dy)
+        return *conv_backward(self.threads, dy, saved, weight), self.pixel_sums(dy)
 
     # ---- Dense layers and attention
 

@@ -3,6 +3,7 @@
 That takes fewer passes than the reference does, and each block stays in the cache for all of them.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from ..arrays import Array
 from .products import avx512
 from .reference import Dropout, Norm
-from .threads import Threads, blocks
+from .threads import ROW_BUFFER, Threads, blocks
 
 
 def group_norm(
@@ -24,14 +25,14 @@ def group_norm(
     save: bool,
 ) -> tuple[Array, Any]:
     H, W, N, C = shape = x.shape
-    x, group_size = x.reshape(H * W, N * C), C // norm.groups
-    mean, squared, variance = moments(x, group_size)
+    x, group_size = x.reshape(-1, abreast(H * W, N * C) * N * C), C // norm.groups
+    mean, squared, variance = moments(x, group_size, H * W)
     if np.count_nonzero(squared > 30 * variance):  # E[x^2] - mean^2 has lost digits
         x = x - mean
-        mean, _, variance = moments(x, group_size)
+        mean, _, variance = moments(x, group_size, H * W)
     inv_std = (variance + norm.eps) ** -0.5
-    scale = (inv_std.reshape(N, C) * gamma).ravel()
-    shift = (beta - (mean * scale).reshape(N, C)).ravel()
+    scale = (inv_std.reshape(-1, C) * gamma).ravel()
+    shift = (beta - (mean * scale).reshape(-1, C)).ravel()
 
     if norm.silu:
         y, slope = scaled_silu(x, scale, shift, save, threads)
@@ -50,12 +51,12 @@ def group_norm_backward(
 ) -> tuple[Array, Array, Array]:
     """The reference's formula with x_hat written out, which leaves dx = a dz + b x + c."""
     x, mean, inv_std, a, slope = saved
-    dz, C = dy.reshape(x.shape), len(gamma)
+    dz, (H, W, _, C) = dy.reshape(x.shape), dy.shape
     dz = dz.copy() if slope is None else np.multiply(slope, dz, out=slope)
     dbeta, dgamma = sums = sums_and_products(dz, x)
     dgamma -= mean * dbeta
     dgamma *= inv_std
-    via_mean, via_variance = group_means(sums * a, C // norm.groups, len(x))
+    via_mean, via_variance = group_means(sums * a, C // norm.groups, len(x), H * W)
     b = via_variance * -inv_std
     c = -via_mean - b * mean
     plus = None if plus is None else plus.reshape(x.shape)
@@ -71,6 +72,13 @@ def group_norm_backward(
     threads.each(finish, blocks(*x.shape))
     dbeta, dgamma = sums.reshape(2, -1, C).sum(axis=1)
     return dz.reshape(dy.shape), dgamma, dbeta
+
+
+@cache
+def abreast(pixels: int, width: int) -> int:
+    """How many pixels to put in one row, since NumPy is slow over short rows."""
+    enough = math.ceil(ROW_BUFFER / width)
+    return next((n for n in range(enough, pixels // 32) if pixels % n == 0), 1)
 
 
 def sums_and_products(a: Array, b: Array) -> Array:
@@ -89,15 +97,17 @@ def averaging(size: int, pixels: int, dtype: Any) -> Array:
     return np.full((size, size), 1 / (size * pixels), dtype)
 
 
-def group_means(sums: Array, group_size: int, pixels: int) -> Array:
-    """From each channel's sum over the pixels to the mean of its group, in the same shape."""
+def group_means(sums: Array, group_size: int, rows: int, pixels: int) -> Array:
+    """From pairs of column sums to the mean of each column's group, in the same shape."""
+    if (count := pixels // rows) > 1:
+        sums = (ones((count, count), sums.dtype) @ sums.reshape(2, count, -1)).reshape(2, -1)
     means = sums.reshape(-1, group_size) @ averaging(group_size, pixels, sums.dtype)
     return means.reshape(sums.shape)
 
 
-def moments(x: Array, group_size: int) -> tuple[Array, Array, Array]:
-    """Of x (pixels, N C): for each column its group's mean, that squared, and the variance."""
-    mean, mean_square = group_means(sums_and_products(x, x), group_size, len(x))
+def moments(x: Array, group_size: int, pixels: int) -> tuple[Array, Array, Array]:
+    """For each column of x, its group's mean, that squared, and the variance."""
+    mean, mean_square = group_means(sums_and_products(x, x), group_size, len(x), pixels)
     squared = mean * mean
     return mean, squared, mean_square - squared
 

@@ -33,6 +33,11 @@ def blocks(count: int, width: int = 1) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
+@cache
+def blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 class Threads:
     """One BLAS thread in each of ours, so that elementwise work runs in parallel too.
 
@@ -43,13 +48,12 @@ class Threads:
     def __init__(self, count: int) -> None:
         self.count = count
         self.outer, self.inner = (ThreadPoolExecutor(max(1, count - 1)) for _ in range(2))
-        self.blas = ThreadpoolController().select(user_api="blas")
         self.started = 1  # threads that `map` set to work,
         self.finished: list[None] = []  # and a mark for each that has run out of items
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         self.started, self.finished = max(1, min(self.count, len(items))), []
-        with self.blas.limit(limits=1):
+        with blas().limit(limits=1):
             return share(self.outer, self.started, function, items, self.finished)
 
     def cores_each(self) -> int:
@@ -64,7 +68,8 @@ class Threads:
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
         """a @ b, in pieces if cores are idle. BLAS's own threads gain far less."""
-        if a.size + b.size < SMALL or (b.shape[-1] * a.shape[-2] < TINY and not avx512()):
+        queueing = b.shape[-1] * a.shape[-2] < TINY and not avx512()
+        if self.count == 1 or a.size + b.size < SMALL or queueing:
             return multiply(a, b, out)
         stack = a.shape[:-2] or b.shape[:-2]
         # Cutting a single matrix can change its rounding, so that must not depend on timing.
@@ -88,6 +93,9 @@ class Threads:
 
         self.each(multiply_part, range(parts))
         return out
+
+
+ONE_THREAD = Threads(1)  # for work that `each` has shared out already
 
 
 def share(

@@ -9,7 +9,8 @@ from threadpoolctl import threadpool_info
 from ddpm_np.checks.cases import TINY, all_cases
 from ddpm_np.checks.measure import disagreement
 from ddpm_np.ops import attention, group_norm
-from ddpm_np.ops.cpu import CpuOps, transform_filters
+from ddpm_np.ops.convolution import transform_filters
+from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.device import select_ops
 from ddpm_np.ops.reference import SAME, Dropout, Geometry, Norm, Ops
 from ddpm_np.ops.winograd import cheapest_tiling, make_tiling, tiles
