@@ -100,6 +100,16 @@ def all_cases() -> Iterator[Case]:
     yield unet_case("U-Net, three levels, one grey image", other, batch=1)
 
 
+def cpu_cases() -> Iterator[Case]:
+    """Also the sizes at which the CPU cuts its work into pieces."""
+    yield from all_cases()
+    yield conv_case("in panels", Geometry(), (16, 16, 8, 256), 128)
+    yield conv_case("in bands", Geometry(), (70, 64, 3, 24), 8)
+    yield conv_case("upsampling, in bands", Geometry(upsample=True), (61, 64, 3, 24), 8)
+    norm = partial(GroupNorm, channels=24, norm=Norm(4, 1e-5, True), dropout=0.3)
+    yield layer_case("GroupNorm, pixels abreast", norm, (48, 40, 2, 24))
+
+
 def large_cases() -> Iterator[Case]:
     """Aligned sizes that fill many thread blocks, for which a GPU takes other paths."""
     yield conv_case("128 channels", Geometry(), (16, 16, 32, 128), 64)

@@ -41,7 +41,7 @@ def run_case(ops: Ops, case: Case, tensors: Tensors, dtype: Any, backward: bool)
     grads = {name: xp.zeros_like(weight) for name, weight in weights.items() if backward}
     batch = case.inputs[0][2] if inputs else 1
     random = Random.for_images(xp, 0, range(batch))
-    run = Pass(ops, ops.prepare(weights, case.convs, True), grads if backward else None, random)
+    run = Pass(ops, ops.prepare(weights, case.convs, backward), grads if backward else None, random)
     y = case.forward(run, *inputs)
     if backward:
         dinputs = case.backward(run, xp.asarray(weighting(y).astype(dtype)))

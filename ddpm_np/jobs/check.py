@@ -7,7 +7,7 @@ import numpy as np
 import PIL
 from threadpoolctl import threadpool_info
 
-from ..checks.cases import all_cases
+from ..checks.cases import cpu_cases
 from ..checks.gpu import describe_gpu, tier_checks
 from ..checks.measure import FLOAT32_TOLERANCE, GRADIENT_TOLERANCE, disagreement, gradient_error
 from ..config import MAX_SEED
@@ -59,7 +59,7 @@ def check_cpu(ops: Ops, seed: int) -> int:
     limits = GRADIENT_TOLERANCE, GRADIENT_TOLERANCE, FLOAT32_TOLERANCE
     print(f"{'limit':40}" + "".join(f"{limit:12.0e}" for limit in limits))
     failed = 0
-    for case in all_cases():
+    for case in cpu_cases():
         errors = [gradient_error(backend, case, seed) for backend in (Ops(), ops)]
         errors.append(disagreement(ops, case, seed))
         passed = all(error < limit for error, limit in zip(errors, limits, strict=True))

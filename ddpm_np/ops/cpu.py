@@ -94,7 +94,8 @@ class CpuOps(Ops):
     def elementwise(
         self, update: Callable[..., None], vectors: Sequence[Array], *args: Any
     ) -> None:
-        self.map(lambda part: update([v[part] for v in vectors], *args), blocks(len(vectors[0])))
+        parts = blocks(len(vectors[0]), 0.5)  # twice as long: an update is many calls of NumPy
+        self.map(lambda part: update([v[part] for v in vectors], *args), parts)
 
     def norm(self, vector: Array) -> Array:
         parts = [vector[part] for part in blocks(len(vector))]

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController
 
 from ..arrays import Array
 
@@ -21,8 +21,13 @@ PANEL = 64  # the columns that the kernel holds in registers
 
 
 @cache
+def blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
 def avx512() -> bool:
-    kernels = {library.get("architecture") for library in threadpool_info()}
+    kernels = {library.get("architecture") for library in blas().info()}
     return bool(kernels & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
@@ -55,9 +60,11 @@ def piece(m: int, k: int, n: int, transposed: bool) -> tuple[int, int]:
         return (4, part(n, MOST_DOTS // 4)) if m % 4 == 0 and m <= 128 <= k else (m, n)
     if m * k * n <= MOST_WORK:
         return m, n
-    if n <= PANEL and k <= 1024:
+    if n <= PANEL and k <= 1024:  # a tall matrix times narrow weights
         return part(m, MOST_WORK // (k * n)), n
-    return m, part(n, min(2048, MOST_WORK // (m * k))) if m * k < 1024 else n
+    if m * k < 1024:  # a transform of long rows
+        return m, part(n, min(2048, MOST_WORK // (m * k)))
+    return m, n
 
 
 def part(length: int, most: int) -> int:

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ..arrays import Array
-from .products import avx512, multiply
+from .products import avx512, blas, multiply
 from .reference import Item, Result
 
 BLOCK = 2**16  # values that stay in the cache while several passes go over them
@@ -27,15 +26,10 @@ def available_cores() -> int:
 
 
 @cache
-def blocks(count: int, width: int = 1) -> list[slice]:
+def blocks(count: int, width: float = 1) -> list[slice]:
     """Cut `count` rows of `width` values into even pieces of about BLOCK values."""
     size = math.ceil(count / max(1, round(count * width / BLOCK)))
     return [slice(start, start + size) for start in range(0, count, size)]
-
-
-@cache
-def blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
 
 
 class Threads:

@@ -178,7 +178,7 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(tiny_run, capsys, line, cau
 
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):
-    monkeypatch.setattr("ddpm_np.jobs.check.all_cases", lambda: list(all_cases())[:4])
+    monkeypatch.setattr("ddpm_np.jobs.check.cpu_cases", lambda: list(all_cases())[:4])
     assert command("check --device cpu") == 0 and "BLAS" in capsys.readouterr().out
     monkeypatch.setattr(CpuOps, "pixel_sums", lambda self, x: x.sum(axis=(0, 1)) * 1.001)
     assert command("check --device cpu") == 1 and "FAILED" in capsys.readouterr().out

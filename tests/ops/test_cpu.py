@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info
 
-from ddpm_np.checks.cases import TINY, all_cases
-from ddpm_np.checks.measure import disagreement
-from ddpm_np.ops import attention, group_norm
+from ddpm_np.checks.cases import TINY, all_cases, cpu_cases
+from ddpm_np.checks.measure import disagreement, gradient_error
+from ddpm_np.ops import attention, group_norm, products
 from ddpm_np.ops.convolution import transform_filters
 from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.device import select_ops
@@ -20,14 +20,61 @@ from tests.helpers import random_model
 TILINGS = [(tile, upsample) for upsample in (False, True) for tile in tiles(upsample)]
 
 
+@pytest.fixture(params=["Haswell", "SkylakeX"])
+def either_kernel(request, monkeypatch):
+    """Takes the paths meant for this kernel of OpenBLAS, whichever one does the work."""
+    monkeypatch.setattr(products.blas(), "info", lambda: [{"architecture": request.param}])
+    products.avx512.cache_clear()
+    products.piece.cache_clear()
+    yield
+    products.avx512.cache_clear()
+    products.piece.cache_clear()
+
+
 def test_the_fast_operations_are_the_cpu_default():
     assert isinstance(select_ops("cpu"), CpuOps)
 
 
-@pytest.mark.parametrize("case", list(all_cases()), ids=lambda case: case.name)
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("case", list(cpu_cases()), ids=lambda case: case.name)
 def test_float32_agrees_with_the_reference(case, monkeypatch):
     monkeypatch.setattr(group_norm, "blocks", lambda count, width=1: [slice(0, 3), slice(3, count)])
     assert disagreement(CpuOps(2), case) < 5e-5
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("case", list(cpu_cases())[-4:], ids=lambda case: case.name)
+def test_gradients_of_work_in_pieces(case):
+    assert gradient_error(CpuOps(2), case) < 1e-6
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("upsample", [False, True])
+@pytest.mark.parametrize(("shape", "c_out"), [((70, 63, 3, 24), 8), ((12, 12, 7, 320), 192)])
+def test_convolution_without_a_backward_pass(shape, c_out, upsample):
+    rng, geometry, fast = np.random.default_rng(0), Geometry(upsample=upsample), CpuOps(3)
+    x, weight = rng.normal(size=shape), rng.normal(size=(3, 3, shape[3], c_out))
+    bias = rng.normal(size=(shape[2], c_out))
+    plain, _ = Ops().conv(x, weight, bias, None, geometry)
+    filters = fast.prepare({"w": weight}, {"w": (geometry, shape[:3])}, training=False)["w"]
+    found, _ = fast.conv(x, filters, bias, np.cos(plain), geometry)
+    np.testing.assert_allclose(found, plain + np.cos(plain), atol=1e-7)
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(9, 10, 30_000), (9, 10, 30_011), (5000, 24, 24), (5003, 24, 24), (8, 130, 900)],
+)
+def test_products_in_pieces(m, k, n, transposed):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(m, k)), rng.normal(size=(2, k, n))
+    b = b.swapaxes(1, 2).copy().swapaxes(1, 2) if transposed else b
+    wider = np.zeros((2, m, n + 3))
+    products.multiply(a, b, wider[..., 3:])
+    for found in (products.multiply(a, b), wider[..., 3:]):
+        np.testing.assert_allclose(found, a @ b, atol=1e-10)
 
 
 def test_the_reference_convolution_by_its_definition():
@@ -63,6 +110,7 @@ def test_the_check_command_reaches_the_tilings_that_it_names():
     assert used >= {(m, upsample) for tile, upsample in TILINGS for m in tile} - {(2, True)}
 
 
+@pytest.mark.usefixtures("either_kernel")
 @pytest.mark.parametrize("ops", [Ops(), CpuOps(1)], ids=["reference", "fast"])
 @pytest.mark.parametrize(("offset", "gain"), [(1000, 1), (0, 300)])
 @pytest.mark.filterwarnings("error")
@@ -98,6 +146,7 @@ def test_sampling_with_folded_attention_and_idle_cores_helping(head_size, batch,
     assert abs(found - expected).max() < 1e-5 * abs(expected).max()
 
 
+@pytest.mark.usefixtures("either_kernel")
 def test_timing_cannot_change_a_products_bits(monkeypatch):
     monkeypatch.setattr("ddpm_np.ops.threads.WORTH_A_THREAD", 1)
     rng, threads = np.random.default_rng(0), CpuOps(4).threads
