@@ -63,9 +63,11 @@ def step_term(
 
     error = mean_p - mean_q
     kl = normal_kl(xp, mean_q, var_q, mean_p, var_p)  # Eq. 8
-    kl_and_gradients = kl, error / var_p, (1 - (var_q + error * error) / var_p) / 2
-    both = zip(decoder_nll(xp, x_0, mean_p, var_p**0.5), kl_and_gradients, strict=True)
-    nats, dmean, dlog_var = (xp.where(t == 1, first, later) for first, later in both)
+    terms = [kl, error / var_p, (1 - (var_q + error * error) / var_p) / 2]
+    if xp.__name__ != "numpy" or (t == 1).any():  # a GPU's recorded step cannot branch
+        both = zip(decoder_nll(xp, x_0, mean_p, var_p**0.5), terms, strict=True)
+        terms = [xp.where(t == 1, first, later) for first, later in both]
+    nats, dmean, dlog_var = terms
     per_dim = 1 / (x_0[0].size * math.log(2))
     dx_0, _ = q_posterior(per_dim * dmean, 0.0, abar[t], abar[t - 1])  # the mean is linear in x_0
     return bits_per_dim(nats), Estimate(dx_0, per_dim * dlog_var * xp.log(large / var_q))

@@ -1,6 +1,7 @@
 import threading
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ TILINGS = [(tile, upsample) for upsample in (False, True) for tile in tiles(upsa
 @pytest.fixture(params=["Haswell", "SkylakeX"])
 def either_kernel(request, monkeypatch):
     """Takes the paths meant for this kernel of OpenBLAS, whichever one does the work."""
-    monkeypatch.setattr(products.blas(), "info", lambda: [{"architecture": request.param}])
+    library = SimpleNamespace(info=lambda: [{"architecture": request.param}])
+    monkeypatch.setattr(products, "blas", lambda: library)
     products.avx512.cache_clear()
     products.piece.cache_clear()
     yield
