@@ -26,6 +26,7 @@ def scramble(z: Array) -> Array:
 
 
 def chance_threshold(probability: float) -> int:
+    """Sixteen random bits fall below this with that probability."""
     return min(round(probability * 2**16), 2**16 - 1)
 
 

@@ -12,7 +12,5 @@ def quicken(weights: dict[str, Array]) -> None:
     for name, tensor in weights.items():
         if name.endswith(("norm1.bias", "norm2.bias")):
             tensor[...] = -0.8  # SiLU's outputs then average about zero, which conditions Adam well
-        elif name.endswith(
-            "resample.weight"
-        ):  # start near a plain resize, so the image gets through
+        elif name.endswith("resample.weight"):  # nearly a plain resize, so the image gets through
             tensor[...] = 0.3 * tensor + BLUR[..., None, None] * np.eye(tensor.shape[-1])

@@ -188,14 +188,14 @@ class Ops:
     def to_host(self, array: Array) -> Array:
         return array if self.xp is np else self.xp.asnumpy(array)
 
+    # ---- The maths ends here. The rest are the places where a fast backend steps in.
+
     def prepare(self, weights: dict[str, Array], convs: ConvInputs, training: bool) -> Any:
         """Fast backends transform the weights here, once for many calls."""
         return weights
 
     def fold_attention(self, weights: dict[str, Any], layers: Sequence[Sequence[str]]) -> None:
         """Without training, one-headed layers' (qkv, out) weights and biases may be merged."""
-
-    # ---- Dividing the work
 
     def shard_size(self, values_per_image: int) -> int:
         return max(1, min(self.shard_values // values_per_image, self.shard_images))
