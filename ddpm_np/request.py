@@ -59,7 +59,7 @@ class Request:
         **route: Any,
     ) -> None:
         self.model, self.seed = model, seed
-        self.route = choose_route(model.diffusion, **route)
+        self.route = choose_route(model.diffusion, inpainting=inpaint is not None, **route)
         self.batch = model.network.full_batch() if batch_size is None else batch_size
         if noise is not None:
             self.start_from(np.asarray(noise))
@@ -81,7 +81,7 @@ class Request:
             self.inpaint(inpaint, mask)
         if upscale is not None:
             self.upscale(upscale)
-        require(self.correct or self.route.passes == 1, "--resample is for --inpaint and --upscale")
+        require(self.correct or not self.route.repeats, "--resample is for --inpaint and --upscale")
 
     def start_from(self, noise: Array) -> None:
         shape = self.model.image_shape

@@ -8,7 +8,7 @@ from .config import VARIANCES, Diffusion
 from .errors import require, require_choice, require_int, require_number
 from .extensions.ddim import ddim, quadratic_times
 from .extensions.dpm_solver import dpm_solver, log_snr_times
-from .extensions.repaint import resampled
+from .extensions.repaint import passes_for, resampled
 from .sampling import Sampler, ancestral
 from .schedule import uniform_times
 
@@ -24,7 +24,7 @@ class Route(NamedTuple):
     sampler: Sampler
     times: list[int]
     variance: str
-    passes: int  # over each step
+    repeats: int  # network calls besides one for each step
 
 
 def choose_route(
@@ -35,28 +35,32 @@ def choose_route(
     spacing: str | None = None,
     eta: float | None = None,
     variance: str | None = None,
-    resample: int = 1,
+    resample: int | None = None,
+    inpainting: bool = False,
 ) -> Route:
     steps = diffusion.timesteps if steps is None else steps
     spacing = spacing or ("logsnr" if sampler == "dpm++" else "uniform")
     require_int("--steps", steps, 1, diffusion.timesteps)
     require_choice("--sampler", sampler, SAMPLERS)
     require_choice("--spacing", spacing, SPACINGS)
-    require_int("--resample", resample, 1, 100)
+    if resample is None:
+        resample = passes_for(steps) if inpainting else 1
+    require_int("--resample", resample, 1, steps)
+    repeated, single = divmod(steps, resample)  # so that the calls add up to `steps`
     function = SAMPLERS[sampler]
     if eta is not None:
         require(sampler == "ddim", "--eta belongs to DDIM; add --sampler ddim")
         require_number("--eta", eta, 0, 1)
         function = partial(function, eta=float(eta))
     if resample > 1:
-        function = resampled(function, resample)
-    chosen = choose_variance(diffusion, variance, steps)
+        function = resampled(function, resample, repeated)
+    chosen = choose_variance(diffusion, variance, repeated + single)
     require(
         sampler == "ancestral" or variance in (None, "small"),
         f"only --sampler ancestral has a {variance} variance; DDIM's noise is set by --eta",
     )
-    times = SPACINGS[spacing](diffusion.alpha_bars().tolist(), steps)
-    return Route(function, times, chosen, resample)
+    times = SPACINGS[spacing](diffusion.alpha_bars().tolist(), repeated + single)
+    return Route(function, times, chosen, steps - repeated - single)
 
 
 def choose_variance(diffusion: Diffusion, variance: str | None, steps: int) -> str:

@@ -109,7 +109,7 @@ def add_sample(parser: Parser) -> None:
     add("--inpaint", metavar="IMAGE", help="fill in a part of this image")
     add("--mask", metavar="MASK", help="white where --inpaint is to fill in")
     add("--upscale", metavar="IMAGE", help="enlarge this small image to the model's size")
-    add("--resample", type=int, metavar="N", help="walk each step N times, for a better join")
+    add("--resample", type=int, metavar="N", help="N passes over fewer steps, for a better join")
     add("--interpolate", nargs=2, metavar=("A", "B"), help="make a path between two image files")
     add_common(parser)
 

@@ -1,5 +1,6 @@
 """Resampling (RePaint: Lugmayr et al. 2022, arXiv 2201.09865), which helps a fill fit its frame."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from ..arrays import Array
@@ -9,15 +10,23 @@ from ..sampling import Denoiser, Noise, Sampler
 STRETCHES = 25  # of the route; the paper's 250 steps go back 10 at a time
 
 
-def resampled(sampler: Sampler, passes: int) -> Sampler:
-    """[RePaint Alg. 1 and Sec. 4.2]: walk each stretch, noise the result back, and walk again."""
+def passes_for(calls: int) -> int:
+    """For the same number of calls, more passes give a better join, and fewer give more detail."""
+    return min(math.ceil(math.sqrt(calls) / 2), 10)
+
+
+def resampled(sampler: Sampler, passes: int, steps: int) -> Sampler:
+    """[RePaint Alg. 1 and Sec. 4.2]: walk each stretch, noise the result back, and walk again.
+
+    That is for the first `steps` steps of the route. Any others are walked once.
+    """
 
     def sample(
         denoise: Denoiser, x: Array, abar: Sequence[float], times: Sequence[int], noise: Noise
     ) -> Iterator[Array]:
-        jump = max(1, len(times) // STRETCHES)
-        for start in range(0, len(times) - 1, jump):
-            stretch = times[start : start + jump + 1]
+        jump = max(1, steps // STRETCHES)
+        for start in range(0, steps, jump):
+            stretch = times[start : min(start + jump, steps) + 1]
             for again in range(passes):
                 unused = 2 * again * len(abar)  # noise is a function of t, and must not repeat
                 if again:
@@ -26,5 +35,6 @@ def resampled(sampler: Sampler, passes: int) -> Sampler:
                 path = sampler(denoise, x, abar, stretch, lambda t, at=unused: noise(at + t))
                 for x in path:
                     yield x
+        yield from sampler(denoise, x, abar, times[steps:], noise)
 
     return sample

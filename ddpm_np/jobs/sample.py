@@ -53,7 +53,7 @@ def sample(
 
 def write_request(request: Request, folder: Path, trajectory: bool, ranks: Alone) -> None:
     model, times = request.model, request.route.times[:-1]
-    steps = len(times) * request.route.passes
+    steps = len(times) + request.route.repeats
     filmed = {times[i] for i in np.linspace(0, len(times) - 1, FRAMES).round().astype(int)}
     frames: dict[int, Array] = {}
 

@@ -20,15 +20,22 @@ HOLE = np.zeros((8, 12), bool)
 HOLE[2:4, 3:9] = True
 
 
-@pytest.mark.parametrize("resample", [1, 3])
+@pytest.mark.parametrize("resample", [None, 1, 3])
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_known_pixels_are_exact_and_the_fill_is_the_models(sampler, resample):
     model = GaussianModel(Diffusion())
     route = {"sampler": sampler, "spacing": "logsnr", "resample": resample}
-    images = model.sample(inpaint=IMAGE, mask=HOLE, steps=60, **route)
-    assert (images[:, ~HOLE] == IMAGE[~HOLE]).all() and len(model.calls) == 60 * resample
+    images = model.sample(inpaint=IMAGE, mask=HOLE, steps=185, **route)
+    assert (images[:, ~HOLE] == IMAGE[~HOLE]).all() and len(model.calls) == 185
     fill = from_pixels(images[:, HOLE])
     assert (fill.mean(), fill.std()) == pytest.approx((model.MEAN, model.STD), abs=0.035)
+
+
+def test_inpainting_resamples_by_default_within_the_calls_asked_for():
+    for steps in (*range(1, 60), 251, 1000):
+        model = GaussianModel(Diffusion())
+        model.sample(1, inpaint=IMAGE, mask=HOLE, steps=steps)
+        assert len(model.calls) == steps and (steps < 5 or model.calls[:100].count(1000) > 1)
 
 
 def test_resampling_makes_the_fill_agree_with_what_is_known():
@@ -51,7 +58,7 @@ def test_resampling_makes_the_fill_agree_with_what_is_known():
         assert len(set(asked)) == len(asked)
         return abs(x[:, 1] - 1).mean()
 
-    assert seam(resampled(ancestral, 10)) < seam(ancestral) / 2
+    assert seam(resampled(ancestral, 10, 20)) < seam(ancestral) / 2
 
 
 @pytest.mark.parametrize("size", [(4, 6), (2, 3), (6, 9), (1, 2), (5, 8), (7, 10), (3, 4)])
@@ -115,6 +122,7 @@ def test_the_commands_and_their_refusals(tiny_run, capsys):
         ("--upscale photo.png", "72x108 already"),
         ("--upscale small.png --inpaint photo.png --mask mask.png", "only one"),
         ("--resample 2", "--inpaint"),
+        ("--upscale small.png --resample 4", "--resample"),
     ):
         assert words in refusal(capsys, f"{sample} {flags}")
     assert not Path("samples").exists()
