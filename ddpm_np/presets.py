@@ -30,7 +30,7 @@ PRESETS = {
         Recipe(
             max_steps=3000,
             batch_size=20,
-            lr=3.5e-3,
+            lr=2.5e-3,
             warmup=50,
             cooldown=1.0,
             beta2=0.98,
