@@ -14,7 +14,7 @@ from ..training import State
 from .start import Start
 from .steps import describe, steps_of
 
-BUDGET_SECONDS = 275  # five minutes, less the pictures and a margin
+BUDGET_SECONDS = 255  # five minutes, less the pictures and a tenth for a machine that slows down
 MOST_STEPS = 10_000
 
 
