@@ -12,7 +12,7 @@ def first_step(out, **options):
     return load_checkpoint(Path(out, "checkpoint.npz"))[0].plan.recipe.max_steps, model.params
 
 
-@pytest.mark.parametrize(("seconds", "steps"), [(9, 3000), (0.048, 5500), (1e-4, 10_000)])
+@pytest.mark.parametrize(("seconds", "steps"), [(9, 3000), (0.046, 5500), (1e-4, 10_000)])
 def test_the_default_length_follows_the_machine(monkeypatch, seconds, steps):
     monkeypatch.setattr("ddpm_np.jobs.train.seconds_a_step", lambda *_: seconds)
     assert first_step("default")[0] == steps and first_step("given", max_steps=77)[0] == 77
