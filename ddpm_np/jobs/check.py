@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import PIL
-from threadpoolctl import threadpool_info
 
 from ..checks.cases import cpu_cases
 from ..checks.gpu import describe_gpu, tier_checks
@@ -13,6 +12,7 @@ from ..checks.measure import FLOAT32_TOLERANCE, GRADIENT_TOLERANCE, disagreement
 from ..config import MAX_SEED
 from ..errors import UserError, require_int
 from ..ops.device import PRECISIONS, find_cupy, select_ops, validate_device
+from ..ops.products import blas
 from ..ops.reference import Ops
 from ..version import __version__
 
@@ -20,8 +20,7 @@ from ..version import __version__
 def describe_machine() -> str:
     libraries = [
         f"{info['internal_api']} {info['version']} ({info.get('architecture', 'kernel unknown')})"
-        for info in threadpool_info()
-        if info["user_api"] == "blas"
+        for info in blas().info()
     ]
     return (
         f"ddpm_np {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "

@@ -82,7 +82,7 @@ class Network:
         weights = self.prepare(params, batch, training=True)
 
         def work(shards: list[slice]) -> tuple[Array, Array]:
-            total, grad = 0.0, ops.xp.zeros_like(params)
+            total, grad = 0.0, ops.xp.zeros_like(params)  # `zeros` is slower to add to at first
             for rows in shards:
                 run = Pass(ops, weights, self.layout.views(grad), inputs[rows].random)
                 losses, doutput = loss(self.forward(run, inputs[rows]), rows)
