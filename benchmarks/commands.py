@@ -24,7 +24,7 @@ import numpy as np
 from PIL import Image
 
 import ddpm_np
-from ddpm_np import progress
+from ddpm_np.io import progress
 from ddpm_np.io.checkpoint import VECTORS, load_checkpoint, save_checkpoint
 from ddpm_np.jobs.start import new_start, starting_state
 from ddpm_np.jobs.steps import steps_of

@@ -32,10 +32,10 @@ import numpy as np
 import torch
 
 from benchmarks.peer import Peer
+from ddpm_np.io.machine import available_cores
 from ddpm_np.jobs.check import describe_machine
 from ddpm_np.model import Model
 from ddpm_np.ops.device import select_ops
-from ddpm_np.ops.threads import available_cores
 from ddpm_np.presets import Plan, make_plan
 from ddpm_np.processes import make_network
 from ddpm_np.request import Request

@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 
 from ddpm_np.checks.gpu import describe_gpu
-from ddpm_np.errors import UserError
+from ddpm_np.io.errors import UserError
 from ddpm_np.jobs.check import describe_machine
 from ddpm_np.model import Model
 from ddpm_np.nn.network import Network

@@ -1,7 +1,7 @@
 """Denoising diffusion (Ho et al. 2020) from scratch, on NumPy or CuPy."""
 
-from .errors import UserError
 from .io.datasets import Dataset, load_data
+from .io.errors import UserError
 from .jobs.check import check
 from .jobs.evaluate import evaluate
 from .jobs.load import export, load

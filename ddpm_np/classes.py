@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array
-from .errors import UserError, require
+from .io.errors import UserError, require
 
 
 def classes_of(labels: Array, names: Sequence[str] | None) -> tuple[Array, tuple[str, ...]]:

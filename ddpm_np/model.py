@@ -7,10 +7,10 @@ import numpy as np
 
 from .arrays import Array
 from .classes import label_of
-from .config import LARGENESS, Diffusion, validate_size
-from .errors import require
 from .extensions.learned_variance import largeness_of
 from .extensions.targets import TARGETS
+from .io.errors import require
+from .io.settings import LARGENESS, Diffusion, validate_size
 from .nn.network import Inputs, Network
 from .request import Request
 from .sampling import Estimate

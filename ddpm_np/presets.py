@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
-from .config import Diffusion, validate_model, validate_recipe, validate_unet
-from .errors import require, require_int
+from .io.errors import require, require_int
+from .io.settings import Diffusion, validate_model, validate_recipe, validate_unet
 from .nn.config import UNetConfig
 from .training import Recipe
 

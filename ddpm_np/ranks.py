@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from . import progress
 from .arrays import Array
-from .errors import UserError, require
+from .io import progress
+from .io.errors import UserError, require
+from .io.machine import available_cores
 from .nn.config import UNetConfig
 from .nn.network import Inputs, Loss, Network
 from .ops.device import find_cupy, select_ops
 from .ops.reference import Ops
-from .ops.threads import available_cores
 from .processes import make_network, share_of
 
 SIZE_SETTINGS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # of Open MPI; of MPICH, Intel MPI and srun

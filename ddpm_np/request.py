@@ -8,13 +8,13 @@ import numpy as np
 
 from .arrays import Array
 from .classes import label_of
-from .config import MAX_BATCH, MAX_SEED
-from .errors import require, require_int, require_number
 from .extensions.guidance import Output, guided
 from .extensions.interpolation import blend, blending_time
 from .extensions.restore import Correction, blocks, corrected, keeping_means, keeping_pixels
 from .forward import from_pixels, to_pixels
+from .io.errors import require, require_int, require_number
 from .io.given import read_image, read_mask, read_small_image
+from .io.settings import MAX_BATCH, MAX_SEED
 from .memory import require_room
 from .rng import Random
 from .samplers import choose_route

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from .config import VARIANCES, Diffusion
-from .errors import require, require_choice, require_int, require_number
 from .extensions.ddim import ddim, quadratic_times
 from .extensions.dpm_solver import dpm_solver, log_snr_times
 from .extensions.repaint import passes_for, resampled
+from .io.errors import require, require_choice, require_int, require_number
+from .io.settings import VARIANCES, Diffusion
 from .sampling import Sampler, ancestral
 from .schedule import uniform_times
 

@@ -10,8 +10,8 @@ import pytest
 
 from ddpm_np.checks.cases import TINY as TINY_UNET
 from ddpm_np.cli.main import main
-from ddpm_np.config import Diffusion
 from ddpm_np.forward import from_pixels
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.model import Model
 from ddpm_np.nn.network import Network
 from ddpm_np.ops.cpu import CpuOps

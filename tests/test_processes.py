@@ -11,7 +11,7 @@ import pytest
 import ddpm_np
 from ddpm_np import processes
 from ddpm_np.checks.cases import TINY
-from ddpm_np.config import Diffusion
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.loss import l_simple
 from ddpm_np.model import Model
 from ddpm_np.nn.config import UNetConfig

@@ -3,10 +3,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.forward import from_pixels
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.ops.cpu import CpuOps
 from ddpm_np.ops.reference import Ops
 from ddpm_np.samplers import SAMPLERS, SPACINGS

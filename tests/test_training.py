@@ -5,9 +5,9 @@ import pytest
 
 import ddpm_np
 from ddpm_np.checks.cases import TINY as TINY_UNET
-from ddpm_np.config import Diffusion
 from ddpm_np.forward import from_pixels, q_sample
 from ddpm_np.io.checkpoint import load_checkpoint
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.loss import l_simple
 from ddpm_np.nn.network import Network
 from ddpm_np.ops.cpu import CpuOps

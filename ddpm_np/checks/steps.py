@@ -5,7 +5,7 @@ Three, because a GPU launches the first directly, records the second, and replay
 
 import numpy as np
 
-from ..config import Diffusion
+from ..io.settings import Diffusion
 from ..model import Model
 from ..nn.config import UNetConfig
 from ..nn.network import Network

@@ -3,11 +3,11 @@
 import argparse
 from typing import Any, NoReturn
 
-from ..config import VARIANCES
-from ..errors import UserError
 from ..extensions.objectives import LOSSES
 from ..extensions.targets import TARGETS
 from ..io.download import PUBLISHED
+from ..io.errors import UserError
+from ..io.settings import VARIANCES
 from ..ops.device import DEVICES, PRECISIONS
 from ..presets import PRESETS
 from ..samplers import SAMPLERS, SPACINGS

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from ..errors import UserError
+from ..io.errors import UserError
 from ..jobs.check import check
 from ..jobs.evaluate import evaluate
 from ..jobs.load import export

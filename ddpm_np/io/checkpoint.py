@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import Diffusion, validate_model, validate_recipe
-from ..errors import UserError, require
-from ..memory import require_memory
 from ..nn.config import UNetConfig
 from ..nn.parameters import Layout
 from ..nn.unet import UNet
 from ..presets import Plan
 from ..training import Recipe
-from .arrays import blame_file, read_member
+from .errors import UserError, require
+from .machine import require_memory
+from .numpy_files import blame_file, read_member
 from .outputs import atomic_write
+from .settings import Diffusion, validate_model, validate_recipe
 
 FILE_NAME = "checkpoint.npz"
 VERSION = 2  # version 1 lacks a few settings, whose defaults are what it meant

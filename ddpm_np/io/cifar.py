@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..errors import require
-from ..memory import require_memory
-from .arrays import FEWER, blame_file
+from .errors import require
+from .machine import require_memory
+from .numpy_files import FEWER, blame_file
 
 BATCH = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?$")
 ARCHIVE = re.compile(r"cifar.*\.(tar|tar\.gz|tgz)$", re.IGNORECASE)

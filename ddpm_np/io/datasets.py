@@ -11,16 +11,16 @@ import numpy as np
 from PIL import Image
 
 from ..arrays import Array
-from ..config import MAX_SIDE
-from ..errors import UserError, require, require_choice, require_int
-from ..memory import require_memory
-from .arrays import FEWER, as_pixels, chunks, read_arrays
 from .cifar import CLASSES, find_cifar, read_cifar
 from .download import PUBLISHED, cached
+from .errors import UserError, require, require_choice, require_int
 from .folders import DEFAULT_SIZE, KEPT_SIDE, list_files, read_pictures
 from .idx import find_idx, read_idx
 from .images import Size, fit, flatten, to_image
+from .machine import require_memory
+from .numpy_files import FEWER, as_pixels, chunks, read_arrays
 from .outputs import PathLike
+from .settings import MAX_SIDE
 
 BUNDLED = Path(__file__).parent.parent / "data" / "fashion_mnist_4096.npz"
 ImageSize = int | str | Sequence[int]  # 32, "32", "24x32" or (24, 32)

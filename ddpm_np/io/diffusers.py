@@ -9,12 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import Diffusion, validate_model
-from ..errors import UserError, require
 from ..nn.config import UNetConfig
 from ..nn.unet import UNet
-from ..progress import say
-from .arrays import blame_file
 from .diffusers_config import (
     NAMES,
     Json,
@@ -24,7 +20,11 @@ from .diffusers_config import (
     unet_to_json,
 )
 from .diffusers_names import from_their_tensors, their_views
+from .errors import UserError, require
+from .numpy_files import blame_file
 from .outputs import PathLike, new_folder
+from .progress import say
+from .settings import Diffusion, validate_model
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 SCHEDULER = "scheduler_config.json"

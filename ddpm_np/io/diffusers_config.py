@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import Diffusion, validate_diffusion, validate_unet
-from ..errors import require, require_int
 from ..nn.config import UNetConfig
 from ..schedule import SCHEDULES, cosine_betas
+from .errors import require, require_int
+from .settings import Diffusion, validate_diffusion, validate_unet
 
 Json = dict[str, Any]
 

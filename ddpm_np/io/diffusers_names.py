@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from ..arrays import Array
-from ..errors import require
 from ..nn.parameters import Layout
+from .errors import require
 
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import UserError
-from ..progress import progress_bar
 from .cifar import CLASSES
+from .errors import UserError
 from .outputs import atomic_write
+from .progress import progress_bar
 
 
 class Published(NamedTuple):

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ..errors import UserError, require
-from ..memory import require_memory
-from ..ops.threads import available_cores
-from ..progress import progress_bar, say
-from .arrays import FEWER
+from .errors import UserError, require
 from .images import NOT_PICTURES, Size, fit, open_image, picture_formats, to_uint8, value_range
+from .machine import available_cores, require_memory
+from .numpy_files import FEWER
+from .progress import progress_bar, say
 
 KEPT_SIDE = 64  # with no size given, images of one size up to this keep it
 DEFAULT_SIZE = (32, 32)

@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..arrays import Array
-from ..config import MAX_SIDE
-from ..errors import require
-from .arrays import as_pixels, blame_file
 from .datasets import load_data
+from .errors import require
 from .images import Size, flatten, picture_formats, to_image, upright
+from .numpy_files import as_pixels, blame_file
+from .settings import MAX_SIDE
 
 Shape = tuple[int, int, int]
 

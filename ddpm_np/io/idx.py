@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array
-from ..errors import require
-from ..memory import require_memory
-from .arrays import FEWER, blame_file
+from .errors import require
+from .machine import require_memory
+from .numpy_files import FEWER, blame_file
 
 IMAGES = re.compile(r"images[-.]idx3[-.]ubyte(\.gz)?$", re.IGNORECASE)
 LABELS = re.compile(r"labels[-.]idx1[-.]ubyte(\.gz)?$", re.IGNORECASE)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..arrays import Array
-from ..errors import UserError, require
+from .errors import UserError, require
 
 Size = tuple[int, int]  # (H, W)
 NOT_PICTURES = {"EPS", "PDF", "HDF5", "MPEG", "GRIB", "BUFR", "WMF"}  # EPS would run Ghostscript

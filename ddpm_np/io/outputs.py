@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import UserError
+from .errors import UserError
 
 DRY_RUN = {"data.png", "plan.txt"}  # what --dry-run leaves; the real run may follow it there
 FALSE_START = {".lock", "checkpoint.npz.partial"}  # of a run killed before it saved anything

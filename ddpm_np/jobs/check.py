@@ -9,8 +9,8 @@ import PIL
 from ..checks.cases import cpu_cases
 from ..checks.gpu import describe_gpu, tier_checks
 from ..checks.measure import FLOAT32_TOLERANCE, GRADIENT_TOLERANCE, disagreement, gradient_error
-from ..config import MAX_SEED
-from ..errors import UserError, require_int
+from ..io.errors import UserError, require_int
+from ..io.settings import MAX_SEED
 from ..ops.device import PRECISIONS, find_cupy, select_ops, validate_device
 from ..ops.products import blas
 from ..ops.reference import Ops

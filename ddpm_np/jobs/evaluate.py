@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..config import MAX_SEED
-from ..errors import require, require_int
 from ..extensions.likelihood import choose_times, measure_terms, rate_distortion, summarise
 from ..io.datasets import load_data
+from ..io.errors import require, require_int
 from ..io.outputs import PathLike, new_folder, require_unused
 from ..io.plots import save_rate_distortion
+from ..io.progress import progress_bar, say
+from ..io.settings import MAX_SEED
 from ..memory import require_room
-from ..progress import progress_bar, say
 from ..ranks import Alone
 from ..request import GIVES_NAN
 from ..samplers import choose_variance

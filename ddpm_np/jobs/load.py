@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 
 from ..arrays import Array
-from ..config import Diffusion
-from ..errors import UserError, require
 from ..io.checkpoint import FILE_NAME, load_checkpoint
 from ..io.diffusers import download, is_diffusers_folder, load_diffusers, save_diffusers
+from ..io.errors import UserError, require
 from ..io.outputs import PathLike, require_unused
+from ..io.progress import say
+from ..io.settings import Diffusion
 from ..model import Model
 from ..nn.config import UNetConfig
 from ..processes import make_network
-from ..progress import say
 from ..ranks import Alone
 
 Source = Model | PathLike | None

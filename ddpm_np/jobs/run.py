@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
 from ..io.checkpoint import FILE_NAME, VECTORS, Header, save_checkpoint
+from ..io.errors import UserError
 from ..io.figures import grid
 from ..io.outputs import atomic_write
 from ..io.plots import save_loss_plot
+from ..io.progress import progress_bar
 from ..model import Model
 from ..nn.network import Network
-from ..progress import progress_bar
 from ..training import Report, State
 
 MAX_SKIPPED = 20  # overflowing steps in a row that end a run

@@ -11,11 +11,11 @@ import numpy as np
 
 from ..arrays import Array
 from ..forward import to_pixels
-from ..io.arrays import blame_file
 from ..io.figures import grid, save_before_and_after, save_trajectory
+from ..io.numpy_files import blame_file
 from ..io.outputs import PathLike, new_folder, require_unused
+from ..io.progress import progress_bar, say
 from ..io.samples import write_samples
-from ..progress import progress_bar, say
 from ..ranks import Alone, world
 from ..request import Request
 from .load import Source, load_on

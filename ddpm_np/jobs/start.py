@@ -10,11 +10,11 @@ import numpy as np
 
 from ..arrays import Array
 from ..classes import classes_of
-from ..errors import require, require_choice, require_int
 from ..extensions.quick_start import quicken
-from ..io.arrays import chunks
 from ..io.checkpoint import VECTORS, Header, Origin, load_checkpoint
 from ..io.datasets import is_name, load_data, parse_size
+from ..io.errors import require, require_choice, require_int
+from ..io.numpy_files import chunks
 from ..nn.network import Network
 from ..nn.unet import UNet
 from ..presets import PRESETS, Options, Plan, fine_tuning_plan, make_plan

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..config import LARGENESS
 from ..extensions.guidance import with_label_dropout
 from ..extensions.objectives import make_objective
 from ..extensions.offset_noise import offset_noise
 from ..extensions.targets import TARGETS
+from ..io.settings import LARGENESS
 from ..nn.network import Network
 from ..training import Recipe, Report, State, train_steps
 from .start import Start

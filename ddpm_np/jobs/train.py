@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from ..classes import listing
-from ..errors import require, require_int
 from ..io.checkpoint import FILE_NAME
 from ..io.datasets import ImageSize
+from ..io.errors import require, require_int
 from ..io.figures import save_data_picture
 from ..io.outputs import PathLike, locked, new_folder, require_unused
+from ..io.progress import say
 from ..memory import require_room
 from ..model import Model
 from ..nn.network import Network
 from ..presets import given
-from ..progress import say
 from ..ranks import Alone, world
 from ..training import State
 from .load import Source, newest_run

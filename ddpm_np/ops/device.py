@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from ..checks.steps import STEP_TOLERANCES, largest_difference, run_steps
-from ..errors import UserError, require_choice, require_int
+from ..io.errors import UserError, require_choice, require_int
+from ..io.machine import available_cores
 from .cpu import CpuOps
 from .gpu.fast import FastOps
 from .gpu.plain import PlainOps, first_line
 from .reference import Ops
-from .threads import available_cores
 
 DEVICES = ("auto", "gpu", "cpu")
 PRECISIONS = ("fp32", "fp16")

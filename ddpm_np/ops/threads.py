@@ -1,7 +1,6 @@
 """Running NumPy on several cores."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -17,12 +16,6 @@ ROW_BUFFER = 1024  # NumPy copies a broadcast row that is shorter than its buffe
 SMALL = 2**17  # values; a product of less is never worth cutting
 TINY = 2**10  # values in each result of a stack; with fewer, threads queue for a lock in OpenBLAS
 WORTH_A_THREAD = 2**23  # multiply-adds; waking a thread takes as long as a third of these
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # unlike cpu_count, this respects taskset and Slurm
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @cache

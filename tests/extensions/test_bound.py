@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.bound import decoder_nll, prior_term, step_term
 from ddpm_np.extensions.likelihood import choose_times
 from ddpm_np.extensions.normal import log_tail
 from ddpm_np.extensions.objectives import make_objective
 from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.forward import Noised, q_sample, to_pixels, x_0_from_eps
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.sampling import Estimate
 from tests.helpers import GaussianModel
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.dpm_solver import dpm_solver, log_snr, log_snr_times
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.samplers import choose_route
 from tests.helpers import mixture_denoiser
 

@@ -6,8 +6,8 @@ from PIL import Image
 
 import ddpm_np
 from ddpm_np.classes import label_of
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.guidance import guided, with_label_dropout
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.rng import Random
 from tests.helpers import TINY, blobs, command, random_model, refusal
 

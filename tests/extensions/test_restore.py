@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from ddpm_np import UserError
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.repaint import resampled
 from ddpm_np.extensions.restore import corrected, keeping_pixels
 from ddpm_np.forward import from_pixels
 from ddpm_np.io.given import read_mask, read_small_image
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.samplers import SAMPLERS
 from ddpm_np.sampling import Estimate, ancestral
 from ddpm_np.schedule import uniform_times

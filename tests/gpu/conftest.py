@@ -9,7 +9,7 @@ from functools import cache
 
 import pytest
 
-from ddpm_np.errors import UserError
+from ddpm_np.io.errors import UserError
 from ddpm_np.ops.device import PLAIN_SWITCH, find_cupy
 from ddpm_np.ops.gpu import blas
 from tests.gpu.stand_in.kernels import Compiler

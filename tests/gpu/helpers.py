@@ -4,7 +4,7 @@ import numpy as np
 
 import ddpm_np
 from ddpm_np.checks.steps import CONFIG
-from ddpm_np.config import Diffusion
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.nn.network import Network
 from ddpm_np.training import Recipe, State, train_steps
 

@@ -11,8 +11,8 @@ import ddpm_np
 from ddpm_np.checks.cases import conv_case, layer_case
 from ddpm_np.checks.measure import FLOAT32_TOLERANCE, disagreement, random_tensors, run_case
 from ddpm_np.checks.steps import CONFIG, STEP_TOLERANCES, largest_difference, run_steps
-from ddpm_np.config import Diffusion
 from ddpm_np.extensions.targets import TARGETS
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.jobs.check import check_gpu
 from ddpm_np.model import Model
 from ddpm_np.nn.layers import GroupNorm

@@ -10,9 +10,9 @@ import pytest
 
 import ddpm_np
 from ddpm_np.checks.cases import TINY
-from ddpm_np.config import Diffusion
 from ddpm_np.io.diffusers import WEIGHTS
 from ddpm_np.io.diffusers_names import OLD_ATTENTION
+from ddpm_np.io.settings import Diffusion
 from tests.helpers import command, random_model, refusal
 
 pytestmark = pytest.mark.hub

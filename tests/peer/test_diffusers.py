@@ -7,10 +7,10 @@ import pytest
 
 import ddpm_np
 from ddpm_np.checks.cases import TINY
-from ddpm_np.config import Diffusion
 from ddpm_np.forward import to_pixels
 from ddpm_np.io.diffusers_config import unet_to_json
 from ddpm_np.io.diffusers_names import their_views
+from ddpm_np.io.settings import Diffusion
 from ddpm_np.loss import l_simple
 from ddpm_np.nn.config import UNetConfig
 from ddpm_np.nn.network import Inputs

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...arrays import Array
-from ...errors import UserError
+from ...io.errors import UserError
 from ..reference import Ops, Result
 
 LESS_MEMORY = "free the memory of other programs (see nvidia-smi), or use a smaller network"

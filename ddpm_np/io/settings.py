@@ -6,14 +6,14 @@ from numbers import Real
 
 import numpy as np
 
-from .arrays import Array
+from ..arrays import Array
+from ..extensions.objectives import LOSSES
+from ..extensions.targets import TARGETS
+from ..nn.config import UNetConfig
+from ..nn.unet import UNet
+from ..schedule import SCHEDULES, alpha_bars
+from ..training import Recipe
 from .errors import require, require_choice, require_fraction, require_int
-from .extensions.objectives import LOSSES
-from .extensions.targets import TARGETS
-from .nn.config import UNetConfig
-from .nn.unet import UNet
-from .schedule import SCHEDULES, alpha_bars
-from .training import Recipe
 
 LARGENESS = {"small": 0.0, "large": 1.0}  # of the reverse step's variance
 VARIANCES = (*LARGENESS, "learned")

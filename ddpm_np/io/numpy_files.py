@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..arrays import Array
-from ..errors import UserError, require
-from ..memory import require_memory
+from .errors import UserError, require
 from .images import to_uint8, value_range
+from .machine import require_memory
 
 IMAGE_KEYS = ("x_{}", "{}_images", "{}_x", "images", "imgs", "arr_0", "x", "data")
 LABEL_KEYS = ("y_{}", "{}_labels", "{}_y", "labels", "targets", "arr_1", "y")
