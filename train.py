@@ -2,7 +2,7 @@
 
 import sys
 
-from ddpm_np.cli.main import main
+from ddpm_np.app.main import main
 
 if __name__ == "__main__":
     sys.exit(main(command="train"))

@@ -1,25 +1,33 @@
-"""Denoising diffusion (Ho et al. 2020) from scratch, on NumPy or CuPy."""
+"""Denoising diffusion (Ho et al. 2020) from scratch, on NumPy or CuPy.
 
-from .io.datasets import Dataset, load_data
-from .io.errors import UserError
-from .jobs.check import check
-from .jobs.evaluate import evaluate
-from .jobs.load import export, load
-from .jobs.sample import sample
-from .jobs.train import train
-from .model import Model
-from .version import __version__
+The files beside this one and nn/ are the method. The names below load on first use, so that
+importing the method brings in nothing else.
+"""
 
-__all__ = [
-    "Dataset",
-    "Model",
-    "UserError",
-    "__version__",
-    "check",
-    "evaluate",
-    "export",
-    "load",
-    "load_data",
-    "sample",
-    "train",
-]
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.3.0"
+HOMES = {
+    "app.check": ["check"],
+    "app.device": ["select_backend"],
+    "app.evaluate": ["evaluate"],
+    "app.generate": ["sample"],
+    "app.load": ["export", "load"],
+    "app.model": ["Model"],
+    "app.run": ["train"],
+    "io.datasets": ["Dataset", "load_data"],
+    "io.errors": ["UserError"],
+}
+__all__ = [name for names in HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,20 +1,9 @@
 """The forward process q, which turns an image into noise.
 
-Each function takes abar at the times involved: a float, or one per image as (N, 1, 1, 1).
+Each function takes abar at the times involved: a float, or one `per_image`.
 """
 
-from typing import NamedTuple
-
 from .arrays import Array
-
-
-class Noised(NamedTuple):
-    """A batch of images, and one draw of the forward process for each."""
-
-    x_0: Array  # (N, H, W, C), as are eps and x_t
-    t: Array  # (N,)
-    eps: Array
-    x_t: Array
 
 
 def from_pixels(pixels: Array) -> Array:

@@ -5,8 +5,8 @@ whatever the batch size, the number of threads or the device, and a checkpoint n
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -34,25 +34,21 @@ def chance_threshold(probability: float) -> int:
 class Random:
     """One independent source for each image. To draw twice, `fork` it."""
 
-    xp: Any  # numpy or cupy
     keys: Array  # (N,) uint64
 
     @staticmethod
-    def for_images(xp: Any, seed: int, indices: range) -> "Random":
+    def for_images(seed: int, indices: Sequence[int]) -> "Random":
         root = scramble(np.array([seed], np.uint64))
         counters = np.array(indices, np.uint64) * np.uint64(GOLDEN)
-        return Random(xp, xp.asarray(scramble(root + counters)))
-
-    def __getitem__(self, images: slice) -> "Random":
-        return Random(self.xp, self.keys[images])
+        return Random(scramble(root + counters))
 
     def fork(self, label: int) -> "Random":
         """Another source for the same images, independent of those with other labels."""
-        return Random(self.xp, scramble(self.keys ^ np.uint64((label + 1) * GOLDEN % 2**64)))
+        return Random(scramble(self.keys ^ np.uint64((label + 1) * GOLDEN % 2**64)))
 
     def bits(self, count: int) -> Array:
         """(N, count) uint64."""
-        counters = self.xp.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
+        counters = np.arange(1, count + 1, dtype=np.uint64, like=self.keys) * np.uint64(GOLDEN)
         return scramble(self.keys[:, None] + counters)
 
     def uniform(self, *shape: int) -> Array:
@@ -63,7 +59,7 @@ class Random:
     def normal(self, *shape: int) -> Array:
         """(N, *shape) float32, standard normal by the Box-Muller transform."""
         u = self.uniform(2, *shape)
-        return self.xp.sqrt(-2 * self.xp.log(u[:, 0])) * self.xp.cos(2 * math.pi * u[:, 1])
+        return np.sqrt(-2 * np.log(u[:, 0])) * np.cos(2 * math.pi * u[:, 1])
 
     def chance(self, probability: float, *shape: int) -> Array:
         """(N, *shape) bool. Sixteen bits decide each, so one hash serves four."""

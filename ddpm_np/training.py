@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .adam import adam_update, clip_gradient, learning_rate
-from .arrays import Array
+from .arrays import Array, per_image
 from .ema import ema_update, ramped_decay
-from .forward import Noised, from_pixels, q_sample
-from .loss import Objective, l_simple
-from .nn.network import Inputs, Network
+from .forward import from_pixels, q_sample
+from .loss import l_simple
+from .nn.layers import Pass
 from .rng import Random
 
-DrawEps = Callable[[Random, tuple[int, ...], Array], Array]  # (source, image shape, abar_t) -> eps
-Labeller = Callable[[Array, Random], Array]  # which images were chosen -> their classes, or None
+FLIP, TIME, EPS, DROPOUT, CONDITION = range(5)  # what an image's random numbers are forked for
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,14 @@ class Recipe:
     max_norm: float = 1.0
     ema_decay: float = 0.9999
     flip: bool = True
-    loss: str = "simple"
-    offset_noise: float = 0.0
     seed: int = 0
+    loss: str = "simple"  # other names of these two are extensions
+    optimizer: str = "adam"
 
 
 @dataclass
 class State:
-    """All that training changes: four flat vectors of one layout, and the steps done."""
+    """All that training changes: four flat vectors of one layout, and the number of the step."""
 
     params: Array
     ema: Array
@@ -50,89 +49,81 @@ class State:
 
     @staticmethod
     def starting_at(params: Array) -> "State":
-        return State(params, ema=params.copy(), m=0 * params, v=0 * params)
+        return State(params, params.copy(), m=np.zeros_like(params), v=np.zeros_like(params))
+
+
+class Batch(NamedTuple):
+    """Each field has one row for each image, so any rows of a batch are a batch too."""
+
+    x_0: Array
+    t: Array
+    weight: Array  # its share in the loss: 1 / N makes that the mean
+    keys: Array  # of its random numbers
+    condition: Array = None  # what else the network is told
 
 
 class Report(NamedTuple):
-    """One step's figures. Those that are arrays stay on the device until someone reads them."""
-
     step: int
     loss: Array
     lr: float
     grad_norm: Array
 
 
+def loss_and_gradient(
+    network: Any, abar: Array, run: Pass, batch: Batch, other_loss: Any = None
+) -> Array:
+    """[DDPM Alg. 1], lines 4 and 5. The gradient is added to `run.grads`."""
+    x_0, t, weight, keys, condition = batch
+    eps = Random(keys).fork(EPS).normal(*x_0.shape[1:])
+    x_t = q_sample(x_0, eps, per_image(abar[t], x_0))
+    run.random = Random(keys).fork(DROPOUT)
+    eps_theta = network.forward(run, x_t, t, condition)
+    if other_loss is None:
+        loss, deps_theta = l_simple(eps_theta, eps)
+    else:
+        loss, deps_theta = other_loss(eps_theta, eps, x_t, batch)
+    network.backward(run, per_image(weight, x_0) * deps_theta)
+    return (weight * loss).sum()
+
+
+def descend(state: State, grad: Array, norm: float, lr: float, recipe: Recipe) -> None:
+    """One update. A gradient that overflowed is skipped, since it would spoil the weights."""
+    if math.isfinite(norm):
+        grad = clip_gradient(grad, norm, recipe.max_norm)
+        adam_update(state.params, grad, state.m, state.v, state.step, lr, recipe.beta2)
+        ema_update(state.ema, state.params, ramped_decay(state.step, recipe.ema_decay))
+
+
 def train_steps(
-    network: Network,
+    draw: Callable[[int], Batch],
+    gradient: Callable[[Array, Batch], tuple[Array, Array, Array]],
     state: State,
-    images: Array,
-    abar: Array,
     recipe: Recipe,
-    objective: Objective = lambda eps_theta, batch: l_simple(eps_theta, batch.eps),
-    draw_eps: DrawEps = lambda random, shape, abar_t: random.normal(*shape),
-    label: Labeller = lambda chosen, random: None,
+    descend: Callable[..., None] = descend,
 ) -> Iterator[Report]:
-    """Train `state` in place on uint8 `images` (N, H, W, C), yielding after each step.
-
-    The last three defaults are the paper's. They are where extensions plug in.
-    """
-    ops, xp = network.ops, network.ops.xp
-    T, batch = len(abar) - 1, recipe.batch_size
-    images, abar = xp.asarray(images), xp.asarray(abar)
-
-    @ops.replayable
-    def train_step(chosen: Array, keys: Array, step: int, lr: float, decay: float) -> Array:
-        for_flip, for_t, for_eps, for_dropout, for_label = map(Random(xp, keys).fork, range(5))
-        x_0 = from_pixels(images[chosen])
-        if recipe.flip:
-            x_0 = xp.where(for_flip.chance(0.5, 1, 1, 1), x_0[:, :, ::-1], x_0)
-        t = stratified_times(for_t, T)
-        abar_t = abar[t].reshape(-1, 1, 1, 1)
-        eps = draw_eps(for_eps, x_0.shape[1:], abar_t)
-        x_t = q_sample(x_0, eps, abar_t).astype(np.float32)
-
-        def loss_of(output: Array, rows: slice) -> tuple[Array, Array]:
-            return objective(output, Noised(x_0[rows], t[rows], eps[rows], x_t[rows]))
-
-        inputs = Inputs(x_t, t, for_dropout, label(chosen, for_label))
-        loss, grad = network.gradient(state.params, inputs, loss_of)
-        norm = ops.norm(grad)
-        vectors = grad, state.params, state.ema, state.m, state.v
-        ops.elementwise(descend, vectors, norm, step, lr, decay, recipe)
-        return loss, norm
-
+    """[DDPM Alg. 1]: train `state` in place. `gradient` runs `loss_and_gradient` on the batch."""
     for step in range(state.step + 1, recipe.max_steps + 1):
-        draws = range((step - 1) * batch, step * batch)  # counted from the start of the run
-        chosen = xp.asarray(shuffled(draws, len(images), recipe.seed))
-        keys = Random.for_images(xp, recipe.seed, draws).keys
+        loss, grad, norm = gradient(state.params, draw(step))
         lr = learning_rate(step, recipe.lr, recipe.warmup, recipe.cooldown, recipe.max_steps)
-        loss, norm = train_step(chosen, keys, step, lr, ramped_decay(step, recipe.ema_decay))
         state.step = step
+        descend(state, grad, norm, lr, recipe)
         yield Report(step, loss, lr, norm)
 
 
-def descend(
-    vectors: tuple[Array, ...], norm: float, step: int, lr: float, decay: float, recipe: Recipe
-) -> None:
-    """One update. A gradient that overflowed is skipped, since it would spoil the weights."""
-    grad, params, ema, m, v = vectors
-    if math.isfinite(norm):
-        adam_update(
-            params, clip_gradient(grad, norm, recipe.max_norm), m, v, step, lr, recipe.beta2
-        )
-        ema_update(ema, params, decay)
-
-
-def stratified_times(random: Random, T: int) -> Array:
-    """t uniform in 1..T, one from each of N equal stretches: the same loss with less noise."""
-    count = len(random.keys)
-    fractions = (random.xp.arange(count) + random.uniform()) / count
-    return 1 + (T * fractions).astype(np.int64)
-
-
-def shuffled(draws: range, count: int, seed: int) -> Array:
-    """Which of `count` images each draw takes. Every epoch is a new permutation of them all."""
-    return np.array([epoch_order(count, seed, draw // count)[draw % count] for draw in draws])
+def draw_batch(data: Array, T: int, recipe: Recipe, step: int, conditions: Array = None) -> Batch:
+    """[DDPM Alg. 1], lines 2 and 3. `data` is uint8 images (N, H, W, C), or floats of any shape."""
+    N = recipe.batch_size
+    draws = range((step - 1) * N, step * N)  # counted from the start of the run
+    random, count = Random.for_images(recipe.seed, draws), len(data)
+    chosen = np.array([epoch_order(count, recipe.seed, i // count)[i % count] for i in draws])
+    x_0 = data[chosen]
+    x_0 = from_pixels(x_0) if x_0.dtype == np.uint8 else x_0
+    if recipe.flip and x_0.ndim == 4:
+        x_0 = np.where(random.fork(FLIP).chance(0.5, 1, 1, 1), x_0[:, :, ::-1], x_0)
+    # t is uniform in 1..T. One from each of N equal stretches gives the same loss with less noise.
+    t = 1 + (T * ((np.arange(N) + random.fork(TIME).uniform()) / N)).astype(np.int64)
+    condition = None if conditions is None else conditions[chosen]
+    return Batch(x_0, t, np.full(N, 1 / N, np.float32), random.keys, condition)
 
 
 @lru_cache(maxsize=2)

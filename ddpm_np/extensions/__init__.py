@@ -1,1 +1,1 @@
-"""What goes beyond plain DDPM, one idea a file. The core never imports these."""
+"""What goes beyond plain DDPM, one idea a file. The method never imports these."""

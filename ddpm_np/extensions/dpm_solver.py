@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from ..arrays import Array
-from ..forward import eps_from_x_0, q_sample
-from ..sampling import Denoiser, Noise
+from ..forward import eps_from_x_0, q_sample, x_0_from_eps
+from ..sampling import Clip, Denoiser, Noise, clip_to_pixels
 
 # The linear schedule starts at -10.1. A cosine one starts at -20, where nothing is decided yet.
 LOWEST_LOG_SNR = -10.2
@@ -19,11 +19,12 @@ def log_snr(abar_t: float) -> float:
 
 
 def dpm_solver(
-    denoise: Denoiser,
+    eps_theta: Denoiser,
     x: Array,
     abar: Sequence[float],
     times: Sequence[int],
     noise: Noise,
+    clip: Clip = clip_to_pixels,
     order: int = 2,
 ) -> Iterator[Array]:
     """[DPM-Solver++ Alg. 2]. DDIM holds x_0 fixed over a step; this takes it at the step's middle,
@@ -31,7 +32,7 @@ def dpm_solver(
     """
     last = None
     for t, s in pairwise(times):
-        x_0 = middle = denoise(x, t).x_0
+        x_0 = middle = clip(x_0_from_eps(x, eps_theta(x, t), abar[t]))
         if order == 2 and s > 0:  # the step to 0 is infinitely long, so it has no middle
             h = log_snr(abar[s]) - log_snr(abar[t])
             if last:

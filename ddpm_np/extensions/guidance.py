@@ -3,35 +3,33 @@
 One network learns each class and, under one extra label that means "any class", all of them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Array
+from ..nn.layers import Pass
 from ..rng import Random
-from ..training import Labeller
+from ..training import CONDITION, Batch
 
 LABEL_DROPOUT = 0.1
-Output = Callable[[Array, Array, Array], Array]  # (x_t, t, labels) -> the network's output
 
 
-def with_label_dropout(xp: Any, labels: Array, any_class: int) -> Labeller:
+def drop_labels(batch: Batch, any_class: int) -> Batch:
     """[Guidance Alg. 1]: now and then an image's class is withheld."""
-    labels = xp.asarray(labels)
-
-    def label(chosen: Array, random: Random) -> Array:
-        return xp.where(random.chance(LABEL_DROPOUT), any_class, labels[chosen])
-
-    return label
+    dropped = Random(batch.keys).fork(CONDITION).chance(LABEL_DROPOUT)
+    return batch._replace(condition=np.where(dropped, any_class, batch.condition))
 
 
-def guided(xp: Any, output: Output, weight: float, any_class: int) -> Output:
+class Guided:
     """[Guidance Eq. 6], whose w is weight - 1: exaggerate what knowing the class changes."""
 
-    def guided_output(x_t: Array, t: Array, labels: Array) -> Array:
-        pairs = (x_t, x_t), (t, t), (labels, xp.full_like(labels, any_class))
-        told, untold = xp.split(output(*map(xp.concatenate, pairs)), 2)
+    def __init__(self, network: Any, weight: float, any_class: int) -> None:
+        self.network, self.weight, self.any_class = network, weight, any_class
+
+    def forward(self, run: Pass, x_t: Array, t: Array, labels: Array) -> Array:
+        pairs = (x_t, x_t), (t, t), (labels, np.full_like(labels, self.any_class))
+        told, untold = np.split(self.network.forward(run, *map(np.concatenate, pairs)), 2)
         change = told - untold
         change[..., x_t.shape[-1] :] = 0  # a learned variance is not exaggerated
-        return told + (weight - 1) * change
-
-    return guided_output
+        return told + (self.weight - 1) * change

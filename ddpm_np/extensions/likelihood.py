@@ -1,15 +1,17 @@
 """Measuring the bound on a set of images, and how it splits into rate and distortion."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
-from ..forward import from_pixels, q_sample
+from ..arrays import Array, per_image
+from ..forward import from_pixels, q_sample, x_0_from_eps
+from ..loss import l_simple
+from ..nn.layers import Pass
 from ..rng import Random
-from ..sampling import Estimate
+from ..sampling import Clip
 from .bound import prior_term, step_term
+from .learned_variance import largeness_of
 
 DRAWS = 4  # KL terms that an estimate takes from each image
 TILT = 1.3  # a term is drawn with probability proportional to t^-TILT, roughly its size
@@ -31,37 +33,25 @@ def choose_times(count: int, T: int, exact: bool, seed: int) -> tuple[Array, Arr
         return np.tile(np.arange(1, T + 1), (count, 1)), np.ones((count, T))
     p = np.arange(2, T + 1) ** -TILT
     p /= p.sum()
-    u = Random.for_images(np, seed, range(count)).fork(0).uniform(DRAWS)
+    u = Random.for_images(seed, range(count)).fork(0).uniform(DRAWS)
     drawn = np.searchsorted(np.cumsum(p)[:-1], (np.arange(DRAWS) + u) / DRAWS)  # one a quartile
     ones = np.ones((count, 1), int)
     return np.hstack([ones, 2 + drawn]), np.hstack([ones, 1 / (DRAWS * p[drawn])])
 
 
 def measure_terms(
-    ops: Any,
-    estimate: Callable[[Array, Array], Estimate],
-    images: Array,
-    abar: Array,
-    times: tuple[Array, Array],
-    seed: int,
-    batch: int,
-) -> Terms:
-    """`estimate` takes x_t and one t for each image. `images` are uint8."""
-    xp, (t_all, weight), abar_T = ops.xp, times, float(abar[-1])
-    abar = xp.asarray(abar)
-    bits, error, prior = np.empty((3, t_all.size))
-    for start in range(0, t_all.size, batch):
-        pairs = range(t_all.size)[start : start + batch]  # of an image and a time
-        x_0 = from_pixels(xp.asarray(images[np.array(pairs) // t_all.shape[1]])).astype(np.float64)
-        t = xp.asarray(t_all.ravel()[pairs])
-        eps = Random.for_images(xp, seed, pairs).fork(1).normal(*x_0.shape[1:])
-        x_t = q_sample(x_0, eps, abar[t].reshape(-1, 1, 1, 1))
-        guess = estimate(x_t, t)
-        bits[pairs] = ops.to_host(step_term(xp, guess, x_0, x_t, t, abar)[0])
-        error[pairs] = ops.to_host(((guess.x_0 - x_0) ** 2).mean(axis=(1, 2, 3)))
-        prior[pairs] = ops.to_host(prior_term(xp, x_0, abar_T))
-    bits, error, prior = (values.reshape(t_all.shape) for values in (bits, error, prior))
-    return Terms(t_all, weight, bits * weight, error, prior[:, 0])
+    network: Any, abar: Array, clip: Clip, largeness: float | None, run: Pass, *rows: Array
+) -> Array:
+    """(N, 3): L_{t-1}, the estimate's squared error, and L_T. `largeness` is None if learned."""
+    pixels, t, keys, labels = rows
+    x_0 = from_pixels(pixels).astype(np.float64)
+    abar_t = per_image(abar[t], x_0)
+    x_t = q_sample(x_0, Random(keys).fork(1).normal(*x_0.shape[1:]), abar_t)
+    output, C = network.forward(run, x_t, t, labels), x_t.shape[-1]
+    guess = clip(x_0_from_eps(x_t, output[..., :C], abar_t))
+    largeness = largeness_of(output[..., C:]) if largeness is None else largeness
+    bits, _, _ = step_term(guess, largeness, x_0, x_t, t, abar)
+    return np.stack([bits, l_simple(guess, x_0)[0], prior_term(x_0, abar[-1])], axis=1)
 
 
 def summarise(terms: Terms) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ..arrays import Array
 from ..forward import q_sample
@@ -22,7 +23,7 @@ def resampled(sampler: Sampler, passes: int, steps: int) -> Sampler:
     """
 
     def sample(
-        denoise: Denoiser, x: Array, abar: Sequence[float], times: Sequence[int], noise: Noise
+        model: Denoiser, x: Array, abar: Array, times: Sequence[int], noise: Noise, **options: Any
     ) -> Iterator[Array]:
         jump = max(1, steps // STRETCHES)
         for start in range(0, steps, jump):
@@ -32,9 +33,9 @@ def resampled(sampler: Sampler, passes: int, steps: int) -> Sampler:
                 if again:
                     alpha = abar[stretch[0]] / abar[stretch[-1]]
                     x = q_sample(x, noise(unused - stretch[0]), alpha)
-                path = sampler(denoise, x, abar, stretch, lambda t, at=unused: noise(at + t))
+                path = sampler(model, x, abar, stretch, lambda t, n=unused: noise(n + t), **options)
                 for x in path:
                     yield x
-        yield from sampler(denoise, x, abar, times[steps:], noise)
+        yield from sampler(model, x, abar, times[steps:], noise, **options)
 
     return sample

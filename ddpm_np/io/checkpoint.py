@@ -11,45 +11,46 @@ from ..arrays import Array
 from ..nn.config import UNetConfig
 from ..nn.parameters import Layout
 from ..nn.unet import UNet
-from ..presets import Plan
+from ..schedule import SCHEDULES
 from ..training import Recipe
-from .errors import UserError, require
+from .errors import UserError, blame_file, require
 from .machine import require_memory
-from .numpy_files import blame_file, read_member
+from .numpy_files import read_member
 from .outputs import atomic_write
-from .settings import Diffusion, validate_model, validate_recipe
+from .settings import Diffusion, Plan, validate_model, validate_recipe
 
 FILE_NAME = "checkpoint.npz"
-VERSION = 2  # version 1 lacks a few settings, whose defaults are what it meant
+VERSION = 3  # 1 and 2 lack a few settings, whose defaults are what they meant
 VECTORS = ("params", "ema", "m", "v")
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where a run came from, so that it can be resumed with no flags, and only on the same data."""
+class Header:
+    """Enough to resume a run with no flags, and only on the same data."""
 
+    plan: Plan
     preset: str
     width: int  # as --width counts it
-    save_every: int
+    save_every: int  # 0 is a fifth of the run
     init: str | None
     data: str | None  # a path or a name; "" for the bundled images; None for an array in memory
     data_count: int
     data_crc: int
-
-
-@dataclass(frozen=True)
-class Header:
-    plan: Plan
-    origin: Origin
+    hold_out: int | None = 0  # how many images are kept out; None for the source's own split
+    snapshots: bool = False
+    offset_noise: float = 0.0  # of a run that began with it
     step: int = 0
     seconds: float = 0.0  # of training so far
 
 
 def save_checkpoint(path: Path, header: Header, layout: Layout, vectors: dict[str, Array]) -> None:
-    fields = {"format": "ddpm_np", "version": VERSION, **asdict(header)}
+    origin = asdict(header)
+    fields = {name: origin.pop(name) for name in ("plan", "step", "seconds")}
+    fields = {"format": "ddpm_np", "version": VERSION, **fields, "origin": origin}
     tensors: dict[str, Array] = {"header": json.dumps(fields, default=np.generic.item)}
-    for kind in VECTORS:
-        tensors |= {f"{kind}/{name}": view for name, view in layout.views(vectors[kind]).items()}
+    tensors["betas"] = header.plan.diffusion.betas()
+    for kind, vector in vectors.items():
+        tensors |= {f"{kind}/{name}": view for name, view in layout.views(vector).items()}
     with atomic_write(path) as file:
         np.savez(file, **tensors)
 
@@ -60,7 +61,9 @@ def load_checkpoint(path: Path, *kinds: str) -> tuple[Header, dict[str, Array]]:
         with blame_file("it is cut short, damaged or not a checkpoint; use another copy"):
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 require("header" in archive, "it is not a ddpm_np checkpoint; train.py writes one")
-                header = read_header(json.loads(read_member(archive, "header").item()))
+                header = read_header(archive)
+                whole = set(kinds) <= {"ema"} or "params/conv_in.bias" in archive
+                require(whole, "it is a snapshot, which holds the EMA weights only")
                 layout = UNet(header.plan.unet).layout
                 require_memory(4 * layout.size * len(kinds), "its weights", "use a larger machine")
                 return header, {kind: read_vector(archive, kind, layout) for kind in kinds}
@@ -68,19 +71,22 @@ def load_checkpoint(path: Path, *kinds: str) -> tuple[Header, dict[str, Array]]:
         raise UserError(f"cannot load {path}: {error}") from error
 
 
-def read_header(fields: dict[str, Any]) -> Header:
+def read_header(archive: Any) -> Header:
+    fields = json.loads(read_member(archive, "header").item())
     version = fields["version"]
-    require(version in (1, VERSION), f"its format is version {version}; upgrade ddpm_np to read it")
-
-    def part(name: str) -> dict[str, Any]:
-        return {k: tuple(v) if isinstance(v, list) else v for k, v in fields["plan"][name].items()}
-
-    plan = Plan(
-        UNetConfig(**part("unet")), Diffusion(**part("diffusion")), Recipe(**part("recipe"))
-    )
+    require(0 < version <= VERSION, f"its format is version {version}; upgrade ddpm_np to read it")
+    unet, diffusion, recipe = (fields["plan"][name] for name in ("unet", "diffusion", "recipe"))
+    for part in (unet, diffusion):
+        part |= {name: tuple(value) for name, value in part.items() if isinstance(value, list)}
+    if version > 2:  # the code that reads it may lack the schedule, or have changed it
+        betas, named = read_member(archive, "betas"), SCHEDULES.get(diffusion["schedule"])
+        if not (named and np.allclose(named(len(betas)), betas, rtol=1e-6, atol=0)):
+            diffusion["schedule"] = tuple(betas.tolist())
+    origin = {"offset_noise": recipe.pop("offset_noise", 0.0)} | fields["origin"]
+    plan = Plan(UNetConfig(**unet), Diffusion(**diffusion), Recipe(**recipe))
     validate_model(plan.unet, plan.diffusion)
-    validate_recipe(plan.recipe, plan.diffusion)
-    return Header(plan, Origin(**fields["origin"]), int(fields["step"]), float(fields["seconds"]))
+    validate_recipe(plan.recipe)
+    return Header(plan, **origin, step=int(fields["step"]), seconds=float(fields["seconds"]))
 
 
 def read_vector(archive: Any, kind: str, layout: Layout) -> Array:

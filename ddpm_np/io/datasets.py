@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass, field, replace
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +13,23 @@ import numpy as np
 from PIL import Image
 
 from ..arrays import Array
-from .cifar import CLASSES, find_cifar, read_cifar
 from .download import PUBLISHED, cached
-from .errors import UserError, require, require_choice, require_int
-from .folders import DEFAULT_SIZE, KEPT_SIDE, list_files, read_pictures
-from .idx import find_idx, read_idx
-from .images import Size, fit, flatten, to_image
-from .machine import require_memory
-from .numpy_files import FEWER, as_pixels, chunks, read_arrays
-from .outputs import PathLike
+from .errors import UserError, blame_file, keywords_checked, require, require_choice, require_int
+from .folders import Notes, Place, choose, list_files, note_left_out
+from .images import NOT_PICTURES, Size, conform, read_pictures
+from .numpy_files import as_pixels, read_arrays, read_cifar, read_idx
 from .settings import MAX_SIDE
 
 BUNDLED = Path(__file__).parent.parent / "data" / "fashion_mnist_4096.npz"
 ImageSize = int | str | Sequence[int]  # 32, "32", "24x32" or (24, 32)
+COPIED_BYTES = 2**28  # a .npy up to this is copied, so that nothing can change it in mid-run
+HELD_OUT_FILES = 512
+CONVERT = "unpack any archive, and convert other files to PNG, JPEG or one N x H x W x C .npy"
+STACK = (
+    "give a .npy or .npz file itself. If each .npy is one image, give the all.npy that this writes "
+    'in their folder: python -c "import glob, numpy; '
+    "numpy.save('all', [numpy.load(f) for f in sorted(glob.glob('*.npy'))])\""
+)
 
 
 @dataclass
@@ -31,8 +37,33 @@ class Dataset:
     images: Array  # uint8 (N, H, W, C)
     labels: Array | None = None  # int64 (N,)
     class_names: list[str] | None = None
+    why_no_labels: str = (
+        "it has fewer than two classes; put every image in a sub-folder named after its class, "
+        "or save arrays named `images` and `labels` in one .npz"
+    )
+    notes: Notes = field(default_factory=list)
+    stamp: tuple[Any, ...] = ()  # of the file that the images are mapped from
+
+    @property
+    def summary(self) -> str:
+        count, *shape = self.images.shape
+        head = f"{count:,} {'images' if count > 1 else 'image'} of {'x'.join(map(str, shape))}"
+        classes = len(np.unique([] if self.labels is None else self.labels))
+        return "; ".join([f"{head} in {classes:,} classes" if classes > 1 else head, *self.notes])
+
+    def require_unchanged(self) -> None:
+        """Once it is rewritten, a mapped file gives other pixels, or SIGBUS."""
+        mapped = self.stamp and isinstance(self.images, np.memmap)
+        if mapped and self.stamp != stamp_of(self.images):
+            raise UserError(f"{self.stamp[0]} was changed or moved while in use; put it back")
 
 
+def stamp_of(images: Array) -> tuple[Any, ...]:
+    file = getattr(images, "filename", None) or ""
+    return (file, os.path.getsize(file), os.path.getmtime(file)) if os.path.exists(file) else ()
+
+
+@keywords_checked
 def load_data(
     data: Any = None,
     image_size: ImageSize | None = None,
@@ -48,57 +79,61 @@ def load_data(
     size = None if image_size is None else parse_size(image_size)
     require(channels in (None, 1, 3), f"--channels must be 1 or 3, not {channels!r}")
     require_choice("split", split, ("train", "test"))
-    data = BUNDLED if data is None else data
-    is_path = isinstance(data, str | os.PathLike)
+    name = data if is_path(data) else "the bundled Fashion-MNIST" if data is None else "the array"
+    notes = [f"read from {name}"]
     try:
-        if is_path:
-            found = read_source(data, size, split)
+        if data is None or is_path(data):
+            found = read_source(BUNDLED if data is None else data, size, split, notes)
         else:
-            given = data if isinstance(data, Dataset) else Dataset(data)
-            found = labelled(as_pixels(np.asarray(given.images)), given.labels, given.class_names)
+            found = data if isinstance(data, Dataset) else Dataset(data)
+            found.require_unchanged()
+            with blame_file("its images must be arrays of one size; or give a folder of files"):
+                images = np.asanyarray(found.images)
+            notes = list(found.notes or notes)
+            loaded = found.notes and images.dtype == np.uint8 and images.ndim == 4 and len(images)
+            found = labelled(replace(found, images=images if loaded else as_pixels(images, notes)))
     except UserError as error:
-        raise UserError(
-            f"cannot use {data if is_path else 'the array'} as data: {error}"
-        ) from error
-    return Dataset(conform(found.images, size, channels), found.labels, found.class_names)
+        raise UserError(f"cannot use {name} as data: {error}") from error
+    images = conform(found.images, size, channels, notes)
+    if isinstance(images, np.memmap) and images.nbytes <= COPIED_BYTES:
+        images = np.array(images)
+    return replace(found, images=images, notes=notes, stamp=stamp_of(images))
+
+
+def load_held_out(data: Any, image_size: ImageSize, channels: int) -> Dataset | None:
+    """The source's validation or else test split, if it has one that can be read."""
+    size, notes = parse_size(image_size), ["held out"]
+    with suppress(UserError), redirect_stderr(StringIO()):
+        require(is_path(data), "an array has no splits")
+        found = read_source(data, size, "held out", notes)
+        return replace(found, images=conform(found.images, size, channels, notes), notes=notes)
+    return None
+
+
+def require_contrast(dataset: Dataset) -> None:
+    """Training needs this. It takes quantiles, so that a few odd images cannot hide the rest."""
+    some = np.random.default_rng(0).permutation(len(dataset.images))[:256]
+    low = np.quantile([dataset.images[i].min(axis=(0, 1)) for i in some], 0.1, axis=0)
+    high = np.quantile([dataset.images[i].max(axis=(0, 1)) for i in some], 0.9, axis=0)
+    require(
+        (high - low).max() >= 32 and high.max() >= 64,
+        f"the images are blank or nearly so, with values from {low.min():.0f} to {high.max():.0f} "
+        f"of 255 ({dataset.summary}). Stretch their values to 0..255 and save them with 8 bits; "
+        "if they are light shapes on a transparent ground, put them on a dark one",
+    )
 
 
 def parse_size(size: ImageSize) -> Size:
-    sides: Any = size
-    if isinstance(size, str):
-        require(
-            re.fullmatch(r"\d+([xX]\d+)?", size), f"--image-size must be N or HxW, not {size!r}"
-        )
-        sides = [int(side) for side in size.lower().split("x")]
-    sides = np.atleast_1d(sides).tolist()
-    require(len(sides) in (1, 2), f"--image-size must be N or HxW, not {size!r}")
+    text = "x".join(map(str, np.atleast_1d(size))).lower()
+    require(re.fullmatch(r"\d+(x\d+)?", text), f"--image-size must be N or HxW, not {size!r}")
+    sides = [int(side) for side in text.split("x")]
     for side in sides:
         require_int("--image-size", side, 1, MAX_SIDE)
     return sides[0], sides[-1]
 
 
-def read_source(source: PathLike, size: Size | None, split: str) -> Dataset:
-    if is_name(source):
-        found = read_source(cached(str(source), split), size, split)
-        return replace(found, class_names=PUBLISHED[str(source)].class_names)
-    path = Path(source).expanduser()
-    require(path.exists(), f"there is no such file or folder; the names are {', '.join(PUBLISHED)}")
-    if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-        array, labels, class_names = read_arrays(path, split)
-        return labelled(as_pixels(array), labels, class_names)
-
-    files = list_files(path) if path.is_dir() else [path]
-    if idx := find_idx(files, split):
-        images, labels = read_idx(idx)
-        require(images.size, "it holds no images")
-        return labelled(images, labels, None)
-    if cifar := find_cifar(files):
-        return labelled(*read_cifar(cifar, split), CLASSES)
-    pictures, paths = read_pictures(files, size)
-    mode = "L" if all(picture.mode == "L" for picture in pictures) else "RGB"
-    places = [file.parts[len(path.parts) :] for file in paths]
-    classes = [place[0] for place in places] if min(map(len, places)) > 1 else None
-    return labelled(stack(pictures, mode), classes, None)
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
 def is_name(source: Any) -> bool:
@@ -106,36 +141,63 @@ def is_name(source: Any) -> bool:
     return isinstance(source, str) and source in PUBLISHED and not os.path.exists(source)
 
 
-def labelled(images: Array, labels: Any, class_names: list[str] | None) -> Dataset:
-    """Labels may be class numbers or names. Anything that is not one for each image is left out."""
-    labels = np.asarray(labels)
-    if labels.shape not in ((len(images),), (len(images), 1)) or labels.dtype.kind == "O":
-        return Dataset(images)
+def read_source(source: Any, size: Size | None, split: str, notes: Notes) -> Dataset:
+    if is_name(source):
+        found = read_source(cached(str(source), split), size, split, notes)
+        return replace(found, class_names=PUBLISHED[str(source)].class_names)
+    path = Path(source).expanduser()
+    require(path.exists(), f"there is no such file or folder; the names are {', '.join(PUBLISHED)}")
+    is_run = all(os.path.exists(path / name) for name in ("checkpoint.npz", "log.csv"))
+    require(not is_run, "it is a run's folder, whose pictures are previews; give the images' own")
+    samples = [path / n for n in ("samples.npz", "images", "grid.png") if os.path.exists(path / n)]
+    if len(samples) > 1:
+        path, notes[0] = samples[0], f"read from {samples[0]}"
+    if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+        return labelled(Dataset(*read_arrays(path, split, notes)))
+
+    files: dict[Path, Place] = list_files(path, notes) if path.is_dir() else {path: ("", ())}
+    ends = {end for end, kind in Image.registered_extensions().items() if kind not in NOT_PICTURES}
+    pictures = {file: files[file][0] for file in files if file.suffix.lower() in ends}
+    if packed := read_idx(files, split, notes) or read_cifar(list(files), split, notes):
+        note_left_out(pictures, "for the dataset files beside them", notes)
+        return labelled(Dataset(*packed))
+    note_left_out((file for file in files if file not in pictures), "as unsupported", notes)
+    if not pictures:
+        cure = STACK if any(file.suffix.lower() in (".npy", ".npz") for file in files) else CONVERT
+        raise UserError("; ".join(["it holds no image files, IDX or CIFAR-10", *notes[1:], cure]))
+    chosen = choose(pictures, split, notes)
+    note_left_out(sorted(pictures.keys() - chosen), "as not of that split", notes)
+    chosen = chosen[:: (len(chosen) - 1) // HELD_OUT_FILES + 1 if split == "held out" else 1]
+    images, paths = read_pictures(chosen, size, notes)
+    folders = [files[path][1] for path in paths]
+    # The classes are the first level at which the folders differ. Any above it are wrappers.
+    depth = max(1, *map(len, folders)) - 1
+    depth = next((i for i in range(depth) if len({f[i : i + 1] for f in folders}) > 1), depth)
+    strays = [path for path in paths if len(files[path][1]) <= depth]
+    if not strays:
+        return labelled(Dataset(images, [below[depth] for below in folders]))
+    why = f"images such as {strays[0]} lie beside the class folders; move them in, or away"
+    return Dataset(images, why_no_labels=why) if len(strays) < len(paths) else Dataset(images)
+
+
+def labelled(data: Dataset) -> Dataset:
+    """Labels may be class numbers, names or one-hot rows. Anything else is left out."""
+    if data.labels is None:
+        return replace(data, class_names=None)
+    labels, names, count = np.asarray(data.labels), data.class_names, len(data.images)
+    if labels.ndim == 2 and labels.shape[1] > 1 and ((labels == 1).sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1) if np.isin(labels, (0, 1)).all() else labels
+    if labels.shape not in ((count,), (count, 1)) or labels.dtype.kind == "O":
+        why = f"its labels are {labels.shape} {labels.dtype}; give {count:,} numbers or names"
+        return replace(data, labels=None, class_names=None, why_no_labels=why)
     labels = labels.ravel()
-    if not class_names and labels.dtype.kind in "iu" and labels.max() < 2**16:
-        class_names = [str(number) for number in range(int(labels.max()) + 1)]
-    if class_names and np.isin(labels, np.arange(len(class_names))).all():
-        return Dataset(images, labels.astype(np.int64), class_names)
-    names, numbers = np.unique(labels, return_inverse=True)
-    return Dataset(images, numbers.astype(np.int64), [str(name) for name in names])
-
-
-def conform(images: Array, size: Size | None, channels: int | None) -> Array:
-    _, H, W, C = images.shape
-    size = size or ((H, W) if max(H, W) <= KEPT_SIDE else DEFAULT_SIZE)
-    if size != (H, W) or C == 4:
-        require_memory(7 * len(images) * size[0] * size[1], "the resized images", FEWER)
-        pictures = [fit(flatten(to_image(pixels)), size) for pixels in images]
-        images = stack(pictures, "L" if C == 1 else "RGB")
-    if channels is None:
-        channels = 1 if all((chunk == chunk[..., :1]).all() for chunk in chunks(images)) else 3
-    if channels != images.shape[3]:
-        images = stack([to_image(pixels) for pixels in images], "L" if channels == 1 else "RGB")
-    return images
-
-
-def stack(pictures: list[Image.Image], mode: str) -> Array:
-    images = np.empty((len(pictures), *pictures[0].size[::-1], len(mode)), np.uint8)
-    for pixels, picture in zip(images, pictures, strict=True):
-        pixels[...] = np.atleast_3d(np.asarray(picture.convert(mode)))
-    return images
+    if not names and labels.dtype.kind in "iu" and labels.max() < 2**16:
+        names = [str(number) for number in range(int(labels.max()) + 1)]
+    if not (names and np.isin(labels, np.arange(len(names))).all()):
+        values, labels = np.unique(labels, return_inverse=True)
+        names = list(values)
+        if all(str(name).isdecimal() for name in names):  # 2 comes before 10
+            order = np.argsort([float(name) for name in names], kind="stable")
+            labels, names = np.argsort(order)[labels], [names[i] for i in order]
+    names = [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names]
+    return replace(data, labels=labels.astype(np.int64), class_names=names)

@@ -1,8 +1,14 @@
 """The one exception that stands for a user's mistake, and the checks that raise it."""
 
-from collections.abc import Collection
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class UserError(ValueError):
@@ -12,6 +18,17 @@ class UserError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+@contextmanager
+def blame_file(problem: str) -> Iterator[None]:
+    """A damaged file can raise nearly anything from zipfile, zlib, json or NumPy's parser."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem} ({type(error).__name__}: {error})") from error
 
 
 def require_int(name: str, value: Any, low: int, high: int) -> None:
@@ -31,3 +48,17 @@ def require_fraction(name: str, value: Any) -> None:
 
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value in list(choices), f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def keywords_checked(function: Function) -> Function:
+    """A mistyped keyword is a user's mistake too, however far down it was handed."""
+    known = list(inspect.signature(function).parameters)
+
+    @wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for name in keywords.keys() - known:
+            hint = "".join(f"; try {near}" for near in difflib.get_close_matches(name, known, 1))
+            raise UserError(f"there is no keyword {name}{hint}")
+        return function(*args, **keywords)
+
+    return cast(Function, checked)

@@ -1,108 +1,77 @@
-"""Reading a folder of image files. Its sub-folders are the classes."""
+"""Which files and arrays are the data: a folder's contents, its splits and its classes."""
 
-import math
 import os
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-from PIL import Image
+from .errors import require
 
-from .errors import UserError, require
-from .images import NOT_PICTURES, Size, fit, open_image, picture_formats, to_uint8, value_range
-from .machine import available_cores, require_memory
-from .numpy_files import FEWER
-from .progress import progress_bar, say
+Notes = list[str]  # for the summary: what was read, left out and done to it
+Place = tuple[str, tuple[str, ...]]  # a file's split, and the other folders that it lies in
+CLUTTER = re.compile(r"\.|__MACOSX$|Thumbs\.db$|desktop\.ini$")
+OUTPUT_NAME = re.compile(r"(runs|samples)[/\\]\d{4}-\d\d-\d\d_\d{6}(_\d+)?$")
+OUTPUT_FILES = [{"checkpoint.npz"}, {"data.png", "plan.txt"}, {"samples.npz"}]
+OUTPUT_FILES += [{"grid.png", "images"}, {"result.json", "rate_distortion.png"}]
+WORD = re.compile(
+    r"""(?ix) (?<![a-z])
+    (?: (?P<train> train|training|data_batch) | (?P<test> test|testing|t10k)
+      | (?P<validation> val|valid|validation|dev|eval) )
+    (?: [-_ ]? (?: set|data|images|\d+) )?
+    (?-i: (?![a-z]|[A-Z]{2}) )  # trainA is a split, and trainers and TRAINERS are not"""
+)
+PREFERENCE = {  # "" is whatever lies in no split
+    "train": ("train", "", "validation", "test"),
+    "test": ("test", "validation", "", "train"),
+    "held out": ("validation", "test"),
+}
 
-KEPT_SIDE = 64  # with no size given, images of one size up to this keep it
-DEFAULT_SIZE = (32, 32)
-UNSUPPORTED = {".heic", ".heif", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".jxl", ".svg"}
-CHUNK = 32  # files that a thread reads at a time
+
+def parse(name: str) -> tuple[str, str]:
+    """The split and the rest of the name: ("train", "x") for x_train, and ("", "cat") for cat."""
+    match = WORD.search(name)
+    return (str(match.lastgroup), name.replace(match[0], "").strip("-_ ")) if match else ("", name)
 
 
-class Picture(NamedTuple):
-    path: Path
-    image: Image.Image
-    resized: bool
-    extremes: tuple[float, float, bool] | None  # of a deep image: low, high, all whole numbers
+def choose(splits: dict[Any, str], wanted: str, notes: Notes) -> list[Any]:
+    """The things in the split that best serves for `wanted`."""
+    present = [split for split in PREFERENCE["train"] if split in splits.values()]
+    allowed = present[1:] if wanted == "held out" else present  # the first is trained on
+    best = [split for split in PREFERENCE[wanted] if split in allowed]
+    require(best, f"it has no {wanted} images")
+    if others := " or ".join(split for split in present if split not in ("", best[0])):
+        notes.append(f"the {best[0] or 'main'} split, not {others}")
+    return [thing for thing, split in splits.items() if split == best[0]]
 
 
-def list_files(folder: Path) -> list[Path]:
-    """All files below `folder` in path order, less the clutter that systems leave."""
-    seen, found = set(), []
-    for parent, children, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link that leads in a circle
+def list_files(root: Path, notes: Notes) -> dict[Path, Place]:
+    """All files below `root` in path order, less clutter and what ddpm_np wrote itself."""
+    places: dict[Path, Place] = {root: ("", ())}
+    seen, found, outputs = set(), [], 0
+    for parent, children, files in os.walk(root, followlinks=True):
+        folder, real, names = Path(parent), os.path.realpath(parent), {*children, *files}
+        ours = OUTPUT_NAME.search(real) or any(names >= marks for marks in OUTPUT_FILES)
+        if real in seen or (ours and folder != root):  # a link may lead in a circle
+            outputs += real not in seen
             children.clear()
             continue
         seen.add(real)
-        children[:] = sorted(name for name in children if name[0] != "." and name != "__MACOSX")
-        place = Path(parent)
-        found += [place / name for name in files if name[0] != "."]
-    return sorted(found, key=lambda path: path.parts)
+        children[:] = sorted(name for name in children if not CLUTTER.match(name))
+        # A split needs another one beside it: among `bus` and `car`, `train` is a class.
+        paired = Counter(rest.lower() for split, rest in set(map(parse, children)) if split)
+        only_splits = len({parse(name)[0] for name in children} - {""}) == len(children) > 1
+        outer, above = places[folder]
+        for name in children:
+            is_split = only_splits or paired[parse(name)[1].lower()] > 1
+            split, rest = parse(name) if is_split else ("", name)
+            places[folder / name] = outer or split, (*above, rest) if rest else above
+        found += [(folder / name, (outer, above)) for name in files if not CLUTTER.match(name)]
+    notes += [f"left out as ddpm_np's own output: {outputs:,} folder(s)"] if outputs else []
+    return dict(sorted(found, key=lambda pair: pair[0].parts))
 
 
-def read_pictures(files: list[Path], size: Size | None) -> tuple[list[Image.Image], list[Path]]:
-    """The readable pictures in path order, in mode L or RGB and of one size, and their paths."""
-    kinds = Image.registered_extensions()
-    suffixes = {suffix for suffix, kind in kinds.items() if kind not in NOT_PICTURES}
-    formats = picture_formats()
-    suffixes |= UNSUPPORTED
-    paths = [file for file in files if file.suffix.lower() in suffixes]
-    arrays = [file.name for file in files if file.suffix.lower() in (".npy", ".npz")]
-    hint = f"; to use {arrays[0]}, give that file itself" if arrays else ""
-    require(paths, f"it holds no image files, IDX files or CIFAR-10{hint}")
-    # Pillow keeps four bytes a pixel, and the array made from it three.
-    require_memory(7 * len(paths) * math.prod(size or DEFAULT_SIZE), "its images", FEWER)
-
-    def read(path: Path) -> Picture | str:
-        try:
-            return read_picture(path, size, formats)
-        except Exception as error:  # each of Pillow's decoders fails in its own way
-            unsupported = path.suffix.lower() in UNSUPPORTED
-            return f"{path}: {'unsupported format; convert it to JPEG' if unsupported else error}"
-
-    results: list[Picture | str] = []
-    chunks = [paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK)]
-    with ThreadPoolExecutor(available_cores()) as pool:
-        with progress_bar("reading", len(paths), "image", delay=1) as bar:
-            for chunk in pool.map(lambda chunk: [read(path) for path in chunk], chunks):
-                results += chunk
-                bar.update(len(chunk))
-    pictures = [result for result in results if isinstance(result, Picture)]
-    failures = [result for result in results if isinstance(result, str)]
-    if not pictures:
-        raise UserError(f"no image could be read, of {len(paths)} tried. First: {failures[0]}")
-    if failures:
-        say("\n  ".join([f"Skipped {len(failures)} of {len(paths)} files:", *failures]))
-
-    if any(p.resized for p in pictures) or len({p.image.size for p in pictures}) > 1:
-        pictures = [p._replace(image=fit(p.image, size or DEFAULT_SIZE)) for p in pictures]
-    return with_eight_bits(pictures), [picture.path for picture in pictures]
-
-
-def read_picture(path: Path, size: Size | None, formats: list[str]) -> Picture:
-    image = open_image(path, max(KEPT_SIDE, *(size or DEFAULT_SIZE)), formats)
-    extremes = None
-    if image.mode == "F":
-        values = np.asarray(image)
-        extremes = values.min(), values.max(), (values == values.round()).all()
-        value_range(*extremes)  # a file with no clear black and white is skipped, and named
-    if size is None and max(image.size) <= KEPT_SIDE:
-        return Picture(path, image, False, extremes)
-    return Picture(path, fit(image, size or DEFAULT_SIZE), True, extremes)
-
-
-def with_eight_bits(pictures: list[Picture]) -> list[Image.Image]:
-    """Deep images get one scale between them, so that a dark one stays darker than the rest."""
-    images = [picture.image for picture in pictures]
-    for whole in (True, False):  # counts from a sensor, and fractions
-        deep = {
-            i: p.extremes for i, p in enumerate(pictures) if p.extremes and p.extremes[2] == whole
-        }
-        if deep:
-            lows, highs, _ = zip(*deep.values(), strict=True)
-            black, white = value_range(min(lows), max(highs), whole)
-            for i in deep:
-                images[i] = Image.fromarray(to_uint8(np.asarray(images[i]), black, white))
-    return images
+def note_left_out(paths: Iterable[Path], why: str, notes: Notes) -> None:
+    if counts := Counter(path.suffix.lower() or "with no suffix" for path in paths).most_common():
+        notes.append(f"left out {why}: " + ", ".join(f"{n:,} {suffix}" for suffix, n in counts))

@@ -1,8 +1,5 @@
 """The single images that sampling may be given, as files or arrays: a picture, and its mask."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +7,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..arrays import Array
-from .datasets import load_data
-from .errors import require
-from .images import Size, flatten, picture_formats, to_image, upright
-from .numpy_files import as_pixels, blame_file
+from .datasets import is_path, load_data
+from .errors import blame_file, require
+from .images import Size, flatten, open_picture, to_image, upright
+from .numpy_files import as_pixels
 from .settings import MAX_SIDE
 
 Shape = tuple[int, int, int]
-
-
-def is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
 
 
 def as_array(source: Any) -> Array:
@@ -32,58 +25,63 @@ def as_array(source: Any) -> Array:
     return pixels
 
 
-@contextmanager
-def opened(source: Any) -> Iterator[Image.Image]:
+def opened(source: Any) -> Image.Image:
     """The picture at its own size, with its transparency."""
     if isinstance(source, Image.Image):
-        yield source
-    elif is_path(source):
-        with blame_file(f"cannot read {source} as an image"):
-            with upright(Path(source).expanduser(), MAX_SIDE, picture_formats()) as image:
-                yield image
-    else:
-        yield to_image(as_pixels(as_array(source)[None])[0])
+        return source
+    if not is_path(source):
+        return to_image(as_pixels(as_array(source)[None], notes=[])[0])
+    path = Path(source).expanduser()
+    with blame_file(f"cannot read {source} as an image"), open_picture(path) as image:
+        upright(image, MAX_SIDE)
+        return image.copy()
 
 
 def read_image(source: Any, shape: Shape) -> Array:
     """uint8 of `shape`, fitted to it as training images are."""
     images = load_data(source if is_path(source) else as_array(source)[None], shape[:2], shape[2])
-    require(len(images.images) == 1, f"{source} holds several images; give one image file")
+    one = len(images.images) == 1 or Path(source).suffix.lower() in Image.registered_extensions()
+    require(one, f"{source} holds several images; give one image file")
     return images.images[0]
 
 
 def read_small_image(source: Any, shape: Shape) -> Array:
     """At its own scale, but cut to the proportions of `shape` about its centre."""
-    (H, W, C), (h, w) = shape, size_of(source)
+    (H, W, C), (w, h) = shape, opened(source).size
     scale = min(h / H, w / W)
-    require(
-        scale < 1,
-        f"--upscale enlarges to the model's {H}x{W}, and this image is {h}x{w} already; "
-        "give a smaller one",
-    )
+    problem = f"--upscale enlarges to the model's {H}x{W}, and this image is {h}x{w} already"
+    require(scale < 1, f"{problem}; give a smaller one")
     rows, columns = max(1, round(scale * H)), max(1, round(scale * W))
     return read_image(source, (h, w, C))[(h - rows) // 2 :, (w - columns) // 2 :][:rows, :columns]
 
 
-def size_of(source: Any) -> Size:
-    with opened(source) as image:
-        return image.height, image.width
-
-
-def read_mask(source: Any, image: Any, size: Size) -> Array:
-    """bool (H, W, 1): true for each pixel of the fitted `image` that any white touches."""
-    with opened(source) as picture:
-        brightness = np.asarray(flatten(picture, "black").convert("F"))
-        if not brightness.any():  # with no strokes on it, what is transparent is the hole
-            brightness = np.asarray(flatten(picture).convert("F"))
+def marked(picture: Image.Image) -> Array:
+    """What a mask means: its white, or else its strokes, or else what was erased from it."""
+    grey, alpha = map(np.asarray, picture.convert("RGBA").convert("LA").split())
+    opaque = alpha >= alpha.max() / 2
+    if not opaque.all():
+        paint = grey[opaque]
+        strokes, one_colour = opaque.mean() <= 0.5, paint.min() > paint.max() / 2
+        also_drawn = not strokes and paint.any() and np.isin(paint, (0, 255)).mean() > 0.9
+        require(
+            strokes == one_colour and not also_drawn,
+            "it is ambiguous whether the mask's transparent or painted part is to be filled; "
+            "paint that part white and the rest black",
+        )
+        return opaque == strokes
+    brightness = np.asarray(picture.convert("F"))
     white = brightness.max()
     require(white > 0, "the mask is all black; paint what is to be filled in white")
     between = (brightness > 0.2 * white) & (brightness < 0.8 * white)
     require(between.mean() < 0.5, "the mask is mostly grey; it must be white on black")
+    return brightness > white / 2
 
-    mask = Image.fromarray((brightness > white / 2).astype(np.float32))
+
+def read_mask(source: Any, image: Any, size: Size) -> Array:
+    """bool (H, W, 1): true for each pixel of the fitted `image` that the mask touches."""
+    mask = Image.fromarray(marked(opened(source)).astype(np.float32))
     if mask.height * size[1] != mask.width * size[0]:  # drawn on the image, so cropped with it
-        h, w = size_of(image)
+        w, h = opened(image).size
         scale = max(mask.size) / max(h, w)
         mask = mask.resize((round(w * scale) or 1, round(h * scale) or 1), Image.Resampling.BOX)
     hole = np.asarray(ImageOps.fit(mask, size[::-1], Image.Resampling.BOX))[..., None] > 0

@@ -3,11 +3,27 @@
 import math
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from .errors import require
 
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+FEWER = "use fewer or smaller images, or a uint8 .npy, which is read from the disk as needed"
+
+
+def cgroup_limits(controller: str, *files: str) -> list[list[int]]:
+    """The numbers in `files`, for this process's control group and each above it that has any."""
+    limits = []
+    with suppress(OSError):  # only Linux has them
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in (controllers or controller).split(","):  # version 2 names none
+                tree, own = CGROUPS / (controllers and controller), Path(group.lstrip("/"))
+                for folder in (own, *own.parents):
+                    paths = filter(Path.exists, (tree / folder / file for file in files))
+                    limits.append(" ".join(map(Path.read_text, paths)).split())
+    return [list(map(int, words)) for words in limits if words and words[0] not in ("max", "-1")]
 
 
 def host_memory() -> float:
@@ -18,13 +34,13 @@ def host_memory() -> float:
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    for path in map(Path, CGROUP_LIMITS):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
+    limits += [limit for (limit,) in cgroup_limits("memory", "memory.max", "memory.limit_in_bytes")]
     return min(limit for limit in limits if limit > 0)
 
 
-def require_memory(needed: float, what: str, cure: str, available: float | None = None) -> None:
+def require_memory(
+    needed: float, what: str, cure: str = FEWER, available: float | None = None
+) -> None:
     available = host_memory() if available is None else available
     require(
         needed <= available,
@@ -34,6 +50,7 @@ def require_memory(needed: float, what: str, cure: str, available: float | None 
 
 
 def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # unlike cpu_count, this respects taskset and Slurm
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Unlike cpu_count, this respects taskset, Slurm and `docker --cpus`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = cgroup_limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])

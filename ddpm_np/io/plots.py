@@ -1,7 +1,6 @@
 """Line charts, drawn with Pillow alone."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -10,7 +9,7 @@ from ..arrays import Array
 
 SIZE = 720, 400
 LEFT, TOP, RIGHT, BOTTOM = 56, 28, 696, 364
-DARK, LIGHT = "#1a5fb4", "#b5cde8"
+DARK, LIGHT, ORANGE = "#1a5fb4", "#c9dbef", "#d9600b"
 
 
 def round_ticks(high: float) -> Array:
@@ -20,10 +19,19 @@ def round_ticks(high: float) -> Array:
     return np.arange(0, high * 1.0001, step)
 
 
-def save_chart(path: Path, title: str, lines: dict[str, tuple[Array, Array]], log: bool) -> None:
-    """`lines` are (x, y) by colour. x starts at 0; so does y, unless it is logarithmic."""
-    xs, ys = (np.concatenate(axis) for axis in zip(*lines.values(), strict=True))
-    width, low, high = max(xs.max(), 1e-9), ys.min() / 1.1 if log else 0, max(ys.max() * 1.1, 1e-9)
+def round_log_ticks(low: float, high: float) -> list[float]:
+    powers = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high))
+    for digits in ([1], [1, 2, 5], range(1, 10), np.arange(1, 10, 0.2)):
+        if len(ticks := [y for y in np.outer(powers, digits).flat if low <= y <= high]) > 3:
+            break
+    return ticks
+
+
+def chart(title: str, lines: dict[str, tuple[str, Array, Array]], log: bool) -> Image.Image:
+    """`lines` are (colour, x, y) by name. x starts at 0; so does y, unless it is logarithmic."""
+    xs, ys = (np.concatenate([line[axis] for line in lines.values()]) for axis in (1, 2))
+    width = max(xs.max(), 1e-9)
+    low, high = ys.min() / 1.1 if log else 0, max(ys.max() * 1.1, 1e-9)
     scale = np.log if log else np.asarray
 
     def across(x: Array) -> Array:
@@ -35,28 +43,36 @@ def save_chart(path: Path, title: str, lines: dict[str, tuple[Array, Array]], lo
     picture = Image.new("RGB", SIZE, "white")
     draw = ImageDraw.Draw(picture)
     draw.text((LEFT, 8), title, "black")
-    for y in np.geomspace(low, high, 6) if log else round_ticks(high):
+    for y in round_log_ticks(low, high) if log else round_ticks(high):
         draw.line([(LEFT, down(y)), (RIGHT, down(y))], "#e4e4e4")
         draw.text((6, down(y) - 6), f"{y:.3g}", "black")
     for x in round_ticks(width):
-        draw.text((across(x) - 8, BOTTOM + 8), f"{x:g}", "black")
-    for colour, (x, y) in lines.items():
-        draw.line(list(zip(across(x), down(y), strict=True)), colour, 2 if colour == DARK else 1)
+        draw.text((across(x) - 8, BOTTOM + 8), f"{x:,.7g}", "black")
+    for row, (name, (colour, x, y)) in enumerate(lines.items()):
+        draw.line(list(zip(across(x), down(y), strict=True)), colour, 2)
+        key = TOP + 14 * (row + 1)
+        draw.line([(RIGHT - 220, key), (RIGHT - 200, key)], colour, 2)
+        draw.text((RIGHT - 194, key - 6), name, "black")
     draw.rectangle((LEFT, TOP, RIGHT, BOTTOM), outline="black")
-    picture.save(path)
+    return picture
 
 
-def save_loss_plot(path: Path, losses: Array) -> None:
-    steps = np.flatnonzero(np.isfinite(losses) & (losses > 0))
+def loss_chart(log: Array, measured: Array) -> Image.Image:
+    """From the columns of log.csv and of held_out.csv."""
+    parts = np.array_split(log[:2], min(200, log.shape[1]), axis=1)
+    middles, means = np.transpose([part.mean(axis=1) for part in parts])
+    steps, held_out, train = measured[:, measured[0] > 0]  # untrained, it would flatten the rest
+    lines = {}
+    for name, colour, x, y in (
+        ("the batches, as trained on", LIGHT, middles, means),
+        ("training images, at fixed noise", DARK, steps, train),
+        ("held-out images, at fixed noise", ORANGE, steps, held_out),
+    ):
+        if (shown := np.isfinite(y) & (y > 0)).any():
+            lines[name] = colour, x[shown], y[shown]
+    return chart("loss by step", lines, log=True)
 
-    def averaged(points: int) -> tuple[Array, Array]:
-        parts = np.array_split(steps, math.ceil(len(steps) / math.ceil(len(steps) / points)))
-        return np.array([p.mean() + 1 for p in parts]), np.array([losses[p].mean() for p in parts])
 
-    if len(steps):
-        save_chart(path, "loss by step", {LIGHT: averaged(1000), DARK: averaged(100)}, log=True)
-
-
-def save_rate_distortion(path: Path, rate: Array, distortion: Array) -> None:
-    title = "distortion (RMSE in grey levels) by rate (bits/dim)"
-    save_chart(path, title, {DARK: (rate, distortion)}, log=False)
+def rate_distortion_chart(rate: Array, distortion: Array) -> Image.Image:
+    lines = {"RMSE in grey levels": (DARK, rate, distortion)}
+    return chart("distortion by rate (bits/dim)", lines, log=False)

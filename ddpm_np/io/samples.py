@@ -15,15 +15,15 @@ KEPT = 100
 
 
 def write_samples(
-    folder: Path, batches: Iterable[Array], shape: tuple[int, ...], labels: Array = None
+    folder: Path, batches: Iterable[Array], shape: tuple[int, ...], extras: dict[str, Array]
 ) -> Array:
     """Write images/ and samples.npz, and return the first images, for a grid."""
     (folder / "images").mkdir()
     digits, first = max(5, len(str(shape[0] - 1))), []
     with atomic_write(folder / "samples.npz") as file, zipfile.ZipFile(file, "w") as archive:
-        if labels is not None:
-            with archive.open("arr_1.npy", "w") as array:
-                np.save(array, labels)
+        for name, values in extras.items():
+            with archive.open(f"{name}.npy", "w") as array:
+                np.save(array, values)
         with archive.open("arr_0.npy", "w", force_zip64=True) as array:
             header = {"descr": "|u1", "fortran_order": False, "shape": tuple(map(int, shape))}
             np.lib.format.write_array_header_1_0(array, header)

@@ -7,8 +7,6 @@ from numbers import Real
 import numpy as np
 
 from ..arrays import Array
-from ..extensions.objectives import LOSSES
-from ..extensions.targets import TARGETS
 from ..nn.config import UNetConfig
 from ..nn.unet import UNet
 from ..schedule import SCHEDULES, alpha_bars
@@ -36,6 +34,12 @@ class Diffusion:
     variance: str = "large"  # when sampling takes all the timesteps
     clip: float | None = 1.0  # the estimate of x_0 is kept within plus and minus this
     class_names: tuple[str, ...] = ()  # a further label of the network's means "any class"
+    skip: bool = False  # eps_theta is sqrt(1 - abar) x_t + sqrt(abar) times the U-Net's output
+
+    @property
+    def target(self) -> str:
+        """What the U-Net itself outputs."""
+        return "v" if self.skip else self.predict
 
     def betas(self) -> Array:
         if isinstance(self.schedule, str):
@@ -44,6 +48,15 @@ class Diffusion:
 
     def alpha_bars(self) -> Array:
         return alpha_bars(self.betas())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every setting of a training run."""
+
+    unet: UNetConfig
+    diffusion: Diffusion
+    recipe: Recipe
 
 
 def validate_diffusion(diffusion: Diffusion) -> None:
@@ -56,7 +69,6 @@ def validate_diffusion(diffusion: Diffusion) -> None:
     require(usable, "there must be one beta for each timestep, above 0 and below 1")
     require(diffusion.clip is None or diffusion.clip > 0, "the clipping range must be above 0")
     require_choice("--variance", diffusion.variance, VARIANCES)
-    require_choice("--predict", diffusion.predict, TARGETS)
 
 
 def validate_model(unet: UNetConfig, diffusion: Diffusion) -> None:
@@ -79,7 +91,7 @@ def validate_unet(unet: UNetConfig) -> None:
     require_int("--channels", unet.channels, 1, 3)
     require_int("--blocks", unet.blocks, 1, 16)
     require_fraction("--dropout", unet.dropout)
-    require_int("the number of classes", unet.labels, 0, MAX_CLASSES + 1)
+    require_int("the number of classes", max(0, unet.labels - 1), 0, MAX_CLASSES)
     require_int("out_channels / in_channels", unet.outputs, 1, 2)
     require_int("groups", unet.groups, 1, MAX_WIDTH)
     for width in unet.widths:
@@ -118,22 +130,7 @@ def validate_size(size: tuple[int, int], levels: int) -> None:
     )
 
 
-def validate_recipe(recipe: Recipe, diffusion: Diffusion) -> None:
-    require_choice("--loss", recipe.loss, LOSSES)
-    require(
-        recipe.loss == "vlb" or TARGETS[diffusion.predict].ideal,
-        f"--predict {diffusion.predict} needs --loss vlb: the paper found an unweighted squared "
-        "error on it unstable",
-    )
-    require(
-        (recipe.loss == "hybrid") == (diffusion.variance == "learned"),
-        "this model learns its variance, which needs --loss hybrid",
-    )
-    require(
-        (diffusion.predict, recipe.loss) != ("x0", "vlb"),
-        "--predict x0 with --loss vlb learns only the last steps, which the bound weights "
-        "thousands of times more, and samples noise; use --predict v or --loss simple",
-    )
+def validate_recipe(recipe: Recipe) -> None:
     require_int("--max-steps", recipe.max_steps, 1, 10**9)
     require_int("--batch-size", recipe.batch_size, 1, MAX_BATCH)
     require_int("--seed", recipe.seed, 0, MAX_SEED)

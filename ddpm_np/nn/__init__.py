@@ -1,1 +1,1 @@
-"""The U-Net, with every backward pass written by hand. It knows nothing of diffusion."""
+"""The U-Net, with every backward pass written by hand."""

@@ -1,15 +1,17 @@
-"""The layers that have parameters. Their arithmetic is in ops/reference.py.
+"""The layers that have parameters. Their arithmetic is in operations.py.
 
-A layer holds names, not arrays. All that belongs to one call is in its `Pass`, so threads can
-share a network. The gradient of the loss by `foo` is `dfoo`.
+A layer holds names, not arrays. All that belongs to one call is in its `Pass`.
+The gradient of the loss by `foo` is `dfoo`.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Array
-from ..ops.reference import SAME, Dropout, Geometry, Norm, Ops
 from ..rng import Random
+from .operations import Dropout, Geometry, Norm, Ops
 from .parameters import Layout, glorot
 
 
@@ -17,9 +19,9 @@ from .parameters import Layout, glorot
 class Pass:
     """One trip through the network, and back if there are `grads` to add to."""
 
-    ops: Ops
-    weights: dict[str, Any]  # by name, in the form that `ops` computes with
+    weights: dict[str, Array]
     grads: dict[str, Array] | None = None
+    ops: Ops = field(default_factory=Ops)
     random: Random | None = None  # for dropout
     saved: dict[object, Any] = field(default_factory=dict)
 
@@ -65,35 +67,29 @@ class Embedding:
 
     def backward(self, run: Pass, dy: Array) -> None:
         weight = run.weights[self.weight]
-        one_hot = (run.restore(self)[:, None] == run.ops.xp.arange(len(weight))).astype(dy.dtype)
+        one_hot = (run.restore(self)[:, None] == np.arange(len(weight), like=dy)).astype(dy.dtype)
         run.add_grad(self.weight, run.ops.dense_backward(dy, one_hot, weight)[1])
 
 
 class Conv:
-    """A 3x3 convolution, plus a `shift` (N, C) for each image, plus a `residual` feature map."""
+    """A 3x3 convolution, plus a `shift` (N, C) for each image."""
 
     def __init__(
-        self,
-        layout: Layout,
-        name: str,
-        c_in: int,
-        c_out: int,
-        geometry: Geometry = SAME,
-        gain: float = 1,
+        self, layout: Layout, name: str, c_in: int, c_out: int, gain: float = 1, **geometry: Any
     ) -> None:
         spread = gain * glorot(9 * c_in, 9 * c_out)
         self.weight = layout.add(f"{name}.weight", (3, 3, c_in, c_out), 0, spread)
         self.bias = layout.add(f"{name}.bias", (c_out,))
-        self.geometry = geometry
+        self.geometry = Geometry(**geometry)
 
-    def forward(self, run: Pass, x: Array, shift: Array = None, residual: Array = None) -> Array:
+    def forward(self, run: Pass, x: Array, shift: Array = None) -> Array:
         bias = run.weights[self.bias] if shift is None else run.weights[self.bias] + shift
-        y, saved = run.ops.conv(x, run.weights[self.weight], bias, residual, self.geometry)
+        y, saved = run.ops.conv(x, run.weights[self.weight], bias, self.geometry)
         run.save(self, saved)
         return y
 
     def backward(self, run: Pass, dy: Array) -> tuple[Array, Array]:
-        """Returns dx and dshift. The residual was only added, so its gradient is dy itself."""
+        """Returns dx and dshift."""
         weight = run.weights[self.weight]
         dx, dweight, dshift = run.ops.conv_backward(dy, run.restore(self), weight, self.geometry)
         run.add_grad(self.weight, dweight)
@@ -102,29 +98,39 @@ class Conv:
 
 
 class GroupNorm:
-    """GroupNorm, and the SiLU and the dropout that may follow it."""
-
-    def __init__(
-        self, layout: Layout, name: str, channels: int, norm: Norm, dropout: float = 0
-    ) -> None:
+    def __init__(self, layout: Layout, name: str, channels: int, norm: Norm) -> None:
         self.gamma = layout.add(f"{name}.weight", (channels,), mean=1)
         self.beta = layout.add(f"{name}.bias", (channels,))
-        self.norm, self.dropout = norm, dropout
-        self.label = len(layout.parameters)  # gives each layer dropout masks of its own
+        self.norm = norm
 
     def forward(self, run: Pass, x: Array) -> Array:
-        gamma, beta = run.weights[self.gamma], run.weights[self.beta]
-        dropout = None
-        if self.dropout and run.random is not None:
-            dropout = Dropout(self.dropout, run.random, self.label)
-        y, saved = run.ops.group_norm(x, gamma, beta, self.norm, dropout, run.grads is not None)
+        y, saved = run.ops.group_norm(x, run.weights[self.gamma], run.weights[self.beta], self.norm)
         run.save(self, saved)
         return y
 
-    def backward(self, run: Pass, dy: Array, plus: Array = None) -> Array:
-        """Returns dx, `plus` the gradient that reaches x by another path."""
-        gamma, saved = run.weights[self.gamma], run.restore(self)
-        dx, dgamma, dbeta = run.ops.group_norm_backward(dy, saved, gamma, self.norm, plus)
+    def backward(self, run: Pass, dy: Array) -> Array:
+        dx, dgamma, dbeta = run.ops.group_norm_backward(dy, run.restore(self))
+        run.add_grad(self.gamma, dgamma)
+        run.add_grad(self.beta, dbeta)
+        return dx
+
+
+class NormSilu(GroupNorm):
+    """GroupNorm, then SiLU, then in training a `dropout` of this share of the values."""
+
+    def __init__(self, layout: Layout, name: str, channels: int, norm: Norm, dropout: float = 0):
+        super().__init__(layout, name, channels, norm)
+        self.rate, self.label = dropout, len(layout.parameters)  # each layer has masks of its own
+
+    def forward(self, run: Pass, x: Array) -> Array:
+        gamma, beta = run.weights[self.gamma], run.weights[self.beta]
+        dropout = Dropout(self.rate, run.random, self.label) if self.rate and run.random else None
+        y, saved = run.ops.norm_silu_dropout(x, gamma, beta, self.norm, dropout)
+        run.save(self, saved)
+        return y
+
+    def backward(self, run: Pass, dy: Array) -> Array:
+        dx, dgamma, dbeta = run.ops.norm_silu_dropout_backward(dy, run.restore(self))
         run.add_grad(self.gamma, dgamma)
         run.add_grad(self.beta, dbeta)
         return dx

@@ -1,12 +1,15 @@
-"""The paper's U-Net. Feature maps are (H, W, N, C)."""
+"""The paper's U-Net. It takes and gives (N, H, W, C); inside, feature maps are (H, W, N, C)."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from ..arrays import Array
-from ..ops.reference import Geometry, Norm
-from .blocks import QUIET, Attention, ResBlock, TimeEmbedding
+from .blocks import QUIET, ResBlock, TimeEmbedding
 from .config import UNetConfig
-from .layers import Conv, GroupNorm, Pass
+from .layers import Conv, NormSilu, Pass
+from .operations import Norm
 from .parameters import Layout
 
 
@@ -14,7 +17,6 @@ from .parameters import Layout
 class Level:
     """The blocks at one resolution, and the convolution that leads to the next."""
 
-    size: tuple[int, int]
     blocks: list[ResBlock] = field(default_factory=list)
     resample: Conv | None = None
 
@@ -32,39 +34,40 @@ class UNet:
 
         self.down: list[Level] = []
         for i, width in enumerate(config.widths):
-            level, attend = Level(config.map_size(i)), i in config.attention_levels
+            level, attend = Level(), i in config.attention_levels
             for j in range(config.blocks):
                 level.blocks.append(ResBlock(layout, f"down.{i}.{j}", c, width, attend, config))
                 c = width
                 skip_widths.append(c)
             if i < last:
-                halve = Geometry(stride=2, pad=config.downsample_padding)
-                level.resample = Conv(layout, f"down.{i}.resample", c, c, halve)
+                pad = config.downsample_padding
+                level.resample = Conv(layout, f"down.{i}.resample", c, c, stride=2, pad=pad)
                 skip_widths.append(c)
             self.down.append(level)
 
-        self.middle = Level(config.map_size(last))
+        self.middle = Level()
         for j, attend in enumerate([True, False]):
             self.middle.blocks.append(ResBlock(layout, f"middle.{j}", c, c, attend, config))
 
         self.up: list[Level] = []
         for i, width in reversed(list(enumerate(config.widths))):
-            level, attend = Level(config.map_size(i)), i in config.attention_levels
+            level, attend = Level(), i in config.attention_levels
             for j in range(config.blocks + 1):
                 c_in = c + skip_widths.pop()
                 level.blocks.append(ResBlock(layout, f"up.{i}.{j}", c_in, width, attend, config))
                 c = width
             if i > 0:
-                level.resample = Conv(layout, f"up.{i}.resample", c, c, Geometry(upsample=True))
+                level.resample = Conv(layout, f"up.{i}.resample", c, c, upsample=True)
             self.up.append(level)
 
-        norm = Norm(config.groups, config.norm_eps, silu=True)
-        self.norm_out = GroupNorm(layout, "norm_out", c, norm)
+        self.norm_silu = NormSilu(layout, "norm_out", c, Norm(config.groups, config.norm_eps))
         self.conv_out = Conv(layout, "conv_out", c, config.outputs * config.channels, gain=QUIET)
 
-    def forward(self, run: Pass, x: Array, time: Array, labels: Array = None) -> Array:
-        emb = self.time.forward(run, time, labels)
-        h = self.conv_in.forward(run, x)
+    def forward(self, run: Pass, x: Array, t: Array, condition: Array = None) -> Array:
+        """t is in 1..T. `condition` is (N, 4 widths[0]), or (N,) labels if the config has any."""
+        dtype = run.weights[self.conv_in.bias].dtype
+        emb = self.time.forward(run, t - 1, condition)  # the published weights count from 0
+        h = self.conv_in.forward(run, to_maps(x, dtype))
         skips = [h]
         for level in self.down:
             for block in level.blocks:
@@ -78,23 +81,25 @@ class UNet:
         for level in self.up:
             for block in level.blocks:
                 run.save(block, h.shape[-1])
-                h = block.forward(run, run.ops.concatenate(h, skips.pop()), emb)
+                h = block.forward(run, np.concatenate([h, skips.pop()], axis=-1), emb)
             if level.resample:
                 h = level.resample.forward(run, h)
-        return self.conv_out.forward(run, self.norm_out.forward(run, h))
+        return to_images(self.conv_out.forward(run, self.norm_silu.forward(run, h)), dtype)
 
-    def backward(self, run: Pass, dy: Array) -> Array:
-        """Adds every parameter's gradient to `run.grads`, and returns dx."""
+    def backward(self, run: Pass, dy: Array) -> tuple[Array, Array]:
+        """Adds every parameter's gradient to `run.grads`, and returns dx and dcondition."""
+        dtype = run.weights[self.conv_in.bias].dtype
         dskips, dembs = [], []
-        dh, _ = self.conv_out.backward(run, dy)
-        dh = self.norm_out.backward(run, dh)
+        dh, _ = self.conv_out.backward(run, to_maps(dy, dtype))
+        dh = self.norm_silu.backward(run, dh)
         for level in reversed(self.up):
             if level.resample:
                 dh, _ = level.resample.backward(run, dh)
             for block in reversed(level.blocks):
                 dboth, demb = block.backward(run, dh)
-                dh, dskip = run.ops.concatenate_backward(dboth, run.restore(block))
-                dskips.append(dskip)
+                width = run.restore(block)
+                dh = dboth[..., :width].copy()
+                dskips.append(dboth[..., width:])
                 dembs.append(demb)
         for block in reversed(self.middle.blocks):
             dh, demb = block.backward(run, dh)
@@ -106,22 +111,13 @@ class UNet:
                 dh, demb = block.backward(run, dh + dskips.pop())
                 dembs.append(demb)
         dx, _ = self.conv_in.backward(run, dh + dskips.pop())
-        self.time.backward(run, sum(dembs))  # every block used the one embedding
-        return dx
+        dcondition = self.time.backward(run, sum(dembs))  # every block used the one embedding
+        return to_images(dx, dtype), dcondition
 
-    def attentions(self) -> list[tuple[Attention, tuple[int, int]]]:
-        """Every attention layer, with the size of its map."""
-        return [
-            (block.attention, level.size)
-            for level in (*self.down, self.middle, *self.up)
-            for block in level.blocks
-            if block.attention
-        ]
 
-    def convolutions(self) -> list[tuple[Conv, tuple[int, int]]]:
-        """Every convolution, with the size of the map that it reads."""
-        found = [(conv, self.config.image_size) for conv in (self.conv_in, self.conv_out)]
-        for level in (*self.down, self.middle, *self.up):
-            convs = [conv for block in level.blocks for conv in (block.conv1, block.conv2)]
-            found += [(conv, level.size) for conv in (*convs, level.resample) if conv]
-        return found
+def to_maps(images: Array, dtype: Any) -> Array:
+    return images.transpose(1, 2, 0, 3).astype(dtype, order="C")
+
+
+def to_images(maps: Array, dtype: Any) -> Array:
+    return maps.transpose(2, 0, 1, 3).astype(dtype, order="C")

@@ -1,0 +1,1 @@
+"""The commands and their Python functions. This is the only part that knows all the others."""

@@ -1,0 +1,1 @@
+"""The same arithmetic as the method, faster, and one way to share out a batch."""

@@ -1,1 +1,0 @@
-"""Checks that a backend computes the right thing on this machine."""

@@ -1,1 +1,0 @@
-"""The commands: flags in, messages and an exit status out."""

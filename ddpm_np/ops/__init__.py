@@ -1,1 +1,0 @@
-"""The network's arithmetic. `reference` is the specification; the rest is the same, faster."""
