@@ -3,7 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from ddpm_np.ops.gpu.blas import Blas
+from ddpm_np.backends.gpu.cublas import Blas
+from tests.gpu.helpers import on_gpu
+
+pytestmark = on_gpu
 
 
 def view_of(cupy, values, layout):
@@ -35,7 +38,7 @@ def test_views_that_cublas_cannot_take_are_refused(cupy):
         blas.matmul_into(cupy.empty_like(x).T, x, x)
 
 
-def test_a_status_becomes_an_exception(stand_in):
-    a, b = stand_in.ones((2, 2), "float32"), stand_in.ones((2, 2), "float16")
-    with pytest.raises(RuntimeError, match="status 15"):
-        Blas(stand_in).matmul(a, b)
+def test_a_status_becomes_an_exception(cupy):
+    a, b = cupy.ones((2, 2), "float32"), cupy.ones((2, 2), "float16")
+    with pytest.raises(RuntimeError, match="cublasGemmStridedBatchedEx failed with status"):
+        Blas(cupy).matmul(a, b)

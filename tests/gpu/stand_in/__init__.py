@@ -1,1 +1,0 @@
-"""A GPU made of NumPy and g++, which is stricter than the real one."""
