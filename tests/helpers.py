@@ -1,5 +1,6 @@
 """Small data, small networks, and denoisers whose answer is known."""
 
+import shlex
 import time
 from dataclasses import replace
 from itertools import product
@@ -8,15 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ddpm_np.checks.cases import TINY as TINY_UNET
-from ddpm_np.cli.main import main
-from ddpm_np.forward import from_pixels
+from ddpm_np.app.main import main
+from ddpm_np.app.model import Model, as_eps
+from ddpm_np.app.route import SAMPLERS
+from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.forward import eps_from_x_0, from_pixels
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.model import Model
-from ddpm_np.nn.network import Network
-from ddpm_np.ops.cpu import CpuOps
-from ddpm_np.samplers import SAMPLERS
-from ddpm_np.sampling import Estimate
+from ddpm_np.nn.unet import UNet
+from tests.cases import ODD
 
 ROOT = Path(__file__).parents[1]
 TINY = {"width": 8, "multipliers": (1, 2), "batch_size": 8, "device": "cpu", "threads": 1}
@@ -45,10 +45,10 @@ def fitted(config, diffusion):
     return replace(config, labels=labels, outputs=1 + (diffusion.variance == "learned"))
 
 
-def random_model(config=TINY_UNET, diffusion=None, ops=None):
+def random_model(config=ODD, diffusion=None, backend=None):
     diffusion = diffusion or Diffusion()
-    network = Network(fitted(config, diffusion), ops or CpuOps(2))
-    return Model(network, diffusion, random_params(network.layout))
+    config = fitted(config, diffusion)
+    return Model(config, diffusion, random_params(UNet(config).layout), backend or CpuBackend(1))
 
 
 def mixture_x_0(x_t, abar_t, means, std, weights):
@@ -62,8 +62,12 @@ def mixture_x_0(x_t, abar_t, means, std, weights):
     return (odds * guesses).sum(0) / odds.sum(0)
 
 
-def mixture_denoiser(abar, means, std, weights=(1,), largeness=0.0):
-    return lambda x, t: Estimate(mixture_x_0(x, abar[t], means, std, weights), largeness)
+def mixture_denoiser(abar, means, std, weights=(1,)):
+    return lambda x, t: eps_from_x_0(x, mixture_x_0(x, abar[t], means, std, weights), abar[t])
+
+
+def no_clip(x_0):
+    return x_0
 
 
 class GaussianModel(Model):
@@ -74,16 +78,15 @@ class GaussianModel(Model):
 
     MEAN, STD, SHIFT = 0.2, 0.15, 0.1
 
-    def __init__(self, diffusion, ops=None):
-        network = Network(fitted(TINY_UNET, diffusion), ops or CpuOps(1))
-        super().__init__(network, diffusion, np.zeros(network.layout.size, np.float32))
-        self.calls = []
+    def __init__(self, diffusion, backend=None):
+        config, backend = fitted(ODD, diffusion), backend or CpuBackend(1)
+        super().__init__(config, diffusion, np.zeros(UNet(config).layout.size, "float32"), backend)
+        self.raw, self.network, self.calls = self, as_eps(self, diffusion, backend), []
 
-    def output(self, x_t, t, labels=None):
-        assert x_t.dtype == np.float32
-        x_t, t = self.ops.to_host(x_t), self.ops.to_host(t)
+    def forward(self, run, x_t, t, labels=None):
+        x_t, t = self.backend.to_host(x_t), self.backend.to_host(t)
         self.calls.append(int(t[0]))
-        shift = 0 if labels is None else np.array([-1, 1, 0])[self.ops.to_host(labels)]
+        shift = 0 if labels is None else np.array([-1, 1, 0])[self.backend.to_host(labels)]
         centre = self.MEAN + self.SHIFT * np.reshape(shift, (-1, 1, 1, 1))
         abar, before = (np.reshape([self.abar[i] for i in u], (-1, 1, 1, 1)) for u in (t, t - 1))
         spread = abar * self.STD**2 + 1 - abar
@@ -92,19 +95,19 @@ class GaussianModel(Model):
         mean = (x_t - beta / (1 - abar) ** 0.5 * eps) / (1 - beta) ** 0.5
         v = abar**0.5 * eps - (1 - abar) ** 0.5 * x_0
         outputs = {"eps": eps, "x0": x_0, "v": v, "mean": (mean - x_t) / beta**0.5}
-        output = outputs[self.diffusion.predict]
+        output = outputs[self.diffusion.target]
         if self.diffusion.variance == "learned":
             small = np.maximum(1 - before, 1e-9) / (1 - abar)  # both as shares of beta
             true = (before * self.STD**2 + 1 - before) / spread
             largeness = np.where(before < 1, 1 - np.log(true) / np.log(small), 0)
             output = np.concatenate([output, 2 * largeness - 1 + 0 * output], axis=-1)
-        return self.xp.asarray(output.astype(np.float32))
+        return self.backend.xp.asarray(output.astype(np.float32))
 
 
-def check_every_combination(ops, schedule, predict):
+def check_every_combination(backend, schedule, predict):
     """Guided by W, a class's Gaussian moves W times as far, and keeps its spread."""
     variance = "small" if predict == "mean" else "learned"
-    model = GaussianModel(Diffusion(1000, schedule, predict, variance, 1.0, ("a", "b")), ops)
+    model = GaussianModel(Diffusion(1000, schedule, predict, variance, 1.0, ("a", "b")), backend)
     for sampler, guidance in product(SAMPLERS, (0, 1, 3)):
         options = {"sampler": sampler, "spacing": "logsnr", "guidance": guidance}
         x = from_pixels(model.sample(4, steps=30, class_="b", **options))
@@ -124,7 +127,7 @@ def logged_steps(run):
 
 
 def command(line):
-    return main(line.split())
+    return main(shlex.split(line.replace("\\", "/")))
 
 
 def refusal(capsys, line):

@@ -3,7 +3,7 @@ import pytest
 
 from ddpm_np.adam import adam_update, clip_gradient, learning_rate
 from ddpm_np.ema import ema_update, ramped_decay
-from ddpm_np.training import Recipe, descend
+from ddpm_np.training import Recipe, State, descend
 
 
 def test_two_adam_steps_by_hand():
@@ -38,5 +38,5 @@ def test_the_average_forgets_the_initial_weights_in_a_short_run():
 def test_an_overflowing_gradient_changes_nothing(norm):
     vectors = np.ones((5, 3))
     vectors[0] = norm
-    descend(tuple(vectors), norm, 1, 0.1, 0.5, Recipe())
+    descend(State(*vectors[1:], step=1), vectors[0], norm, 0.1, Recipe())
     assert (vectors[1:] == 1).all()

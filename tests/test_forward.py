@@ -55,8 +55,9 @@ def test_posterior_mean_is_equation_11():
     assert mean == pytest.approx((x_t - beta / (1 - ABAR[t]) ** 0.5 * eps) / (1 - beta) ** 0.5)
 
 
-def test_l_simple_and_its_gradient():
-    output, eps, direction = np.random.default_rng(0).normal(size=(3, 2, 4, 5, 3))
+@pytest.mark.parametrize("shape", [(2, 4, 5, 3), (7, 2), (3,)])
+def test_l_simple_and_its_gradient(shape):
+    output, eps, direction = np.random.default_rng(0).normal(size=(3, *shape))
     losses, gradient = l_simple(output, eps)
     assert losses[1] == pytest.approx(np.mean((output[1] - eps[1]) ** 2))
     above, below = (l_simple(output + h * direction, eps)[0].sum() for h in (1e-5, -1e-5))

@@ -1,18 +1,25 @@
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 
+from ddpm_np.app.route import SAMPLERS, SPACINGS
+from ddpm_np.backends.backend import Backend
+from ddpm_np.backends.cpu.host import CpuBackend
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.forward import from_pixels
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.ops.cpu import CpuOps
-from ddpm_np.ops.reference import Ops
-from ddpm_np.samplers import SAMPLERS, SPACINGS
-from ddpm_np.sampling import Estimate, ancestral, p_step
+from ddpm_np.sampling import ancestral, reverse_variance
 from ddpm_np.schedule import SCHEDULES, uniform_times
-from tests.helpers import GaussianModel, check_every_combination, mixture_denoiser
+from tests.helpers import (
+    GaussianModel,
+    check_every_combination,
+    mixture_denoiser,
+    no_clip,
+    random_model,
+)
 
 
 def run(sampler, denoise, abar, steps, count=6000, **options):
@@ -27,8 +34,9 @@ def run(sampler, denoise, abar, steps, count=6000, **options):
 )
 def test_a_two_humped_distribution_is_recovered(schedule, sampler, largeness):
     abar = Diffusion(schedule=schedule).alpha_bars()
-    denoise = mixture_denoiser(abar, (-0.5, 0.5), 0.1, (0.25, 0.75), largeness)
-    x = run(sampler, denoise, abar, 1000)[-1]
+    denoise = mixture_denoiser(abar, (-0.5, 0.5), 0.1, (0.25, 0.75))
+    options = {"variance": partial(reverse_variance, largeness=largeness)} if largeness else {}
+    x = run(sampler, denoise, abar, 1000, clip=no_clip, **options)[-1]
     assert (x > 0).mean() == pytest.approx(0.75, abs=0.02)
     for hump, mean in ((x[x < 0], -0.5), (x[x > 0], 0.5)):
         assert (hump.mean(), hump.std()) == pytest.approx((mean, 0.1), abs=0.008)
@@ -36,7 +44,7 @@ def test_a_two_humped_distribution_is_recovered(schedule, sampler, largeness):
 
 def test_the_two_variances():
     beta = 1 - 0.5 / 0.8
-    small, large = (p_step(Estimate(0.0, k), 0.0, 0.5, 0.8)[1] for k in (0.0, 1.0))
+    small, large = (reverse_variance(0.5, 0.8, k) for k in (0.0, 1.0))
     assert (small, large) == pytest.approx((beta * 0.2 / 0.5, beta))
 
 
@@ -47,19 +55,15 @@ def test_only_the_last_step_adds_no_noise():
         asked.append(t)
         return 1.0
 
-    *_, x = ancestral(lambda x, t: Estimate(0.25, 1.0), 0.0, abar, [3, 2, 1, 0], noise)
+    *_, x = ancestral(lambda x, t: 0.0, 0.0, abar, [3, 2, 1, 0], noise, clip=lambda x_0: 0.25)
     assert asked == [3, 2] and x == pytest.approx(0.25)
 
 
 def test_ddim_with_eta_1_is_ancestral_with_the_small_variance():
     abar = Diffusion().alpha_bars()
     exact = mixture_denoiser(abar, (-0.9, 0.9), 0.3, (0.5, 0.5))
-
-    def clipped(x, t):
-        return Estimate(exact(x, t).x_0.clip(-1, 1), 0.0)
-
     np.testing.assert_allclose(
-        run(ddim, clipped, abar, 37, eta=1.0), run(ancestral, clipped, abar, 37), atol=1e-10
+        run(ddim, exact, abar, 37, eta=1.0), run(ancestral, exact, abar, 37), atol=1e-10
     )
 
 
@@ -75,9 +79,16 @@ def test_every_combination_recovers_a_gaussian(schedule, predict, sampler, spaci
 
 
 @pytest.mark.parametrize(("schedule", "predict"), list(product(SCHEDULES, TARGETS)))
-@pytest.mark.parametrize("ops", [Ops(), CpuOps(1)], ids=["reference", "fast"])
-def test_every_combination_with_guidance(ops, schedule, predict):
-    check_every_combination(ops, schedule, predict)
+def test_every_combination_with_guidance(schedule, predict):
+    check_every_combination(Backend(), schedule, predict)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_real_network_gives_the_same_images_on_plain_and_fast_operations(sampler):
+    diffusion = Diffusion(variance="learned", class_names=("a", "b"), skip=True)
+    models = (random_model(diffusion=diffusion, backend=b) for b in (Backend(), CpuBackend()))
+    plain, fast = (model.sample(3, steps=6, sampler=sampler, guidance=2) for model in models)
+    assert plain.std() > 30 and abs(plain.astype(int) - fast).max() <= 1
 
 
 def test_a_learned_variance_is_the_default_and_restores_the_spread():
@@ -104,11 +115,9 @@ def test_the_default_variance_follows_the_step_count():
         assert (images != model.sample(2, steps=steps, variance=other)).any()
 
 
-def test_x_0_is_clipped():
-    x_t, eps = np.array([-9.0, 0.1, 9.0]), np.zeros(3)
-    for clip, expected in ((1.0, [-1, 0.2, 1]), (None, [-18, 0.2, 18])):
-        estimate = GaussianModel(Diffusion(clip=clip)).estimate(x_t, eps, 0.25, 0.3, "small")
-        assert estimate.x_0.tolist() == expected
+@pytest.mark.parametrize(("clip", "brightest"), [(0.25, 159), (None, 255)])
+def test_x_0_is_clipped(clip, brightest):
+    assert random_model(diffusion=Diffusion(clip=clip)).sample(2, steps=3).max() == brightest
 
 
 def test_an_interpolation_runs_from_one_image_to_the_other():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ddpm_np.samplers import SPACINGS
+from ddpm_np.app.route import SPACINGS
 from ddpm_np.schedule import SCHEDULES, alpha_bars, cosine_betas, linear_betas, uniform_times
 
 

@@ -4,26 +4,20 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.checks.cases import TINY as TINY_UNET
-from ddpm_np.forward import from_pixels, q_sample
+from ddpm_np.forward import from_pixels, q_sample, x_0_from_eps
 from ddpm_np.io.checkpoint import load_checkpoint
-from ddpm_np.io.settings import Diffusion
-from ddpm_np.loss import l_simple
-from ddpm_np.nn.network import Network
-from ddpm_np.ops.cpu import CpuOps
-from ddpm_np.rng import Random
-from ddpm_np.training import Recipe, State, shuffled, stratified_times, train_steps
+from ddpm_np.training import Recipe, draw_batch
 from tests.helpers import TINY, blobs
 
 
 def held_out_error(model):
     """Of the estimate of x_0, so that all targets are measured alike."""
-    x_0, abar = from_pixels(blobs(64, seed=1)), np.array(model.abar)
-    t = np.linspace(0.3, 0.7, 64).reshape(-1, 1, 1, 1) * model.diffusion.timesteps
-    t = t.astype(int)
-    x_t = q_sample(x_0, np.random.default_rng(0).normal(size=x_0.shape), abar[t])
-    guess = model.estimate(x_t, model.predict(x_t, t.ravel()), abar[t], abar[t - 1], "small").x_0
-    return np.mean((guess - x_0) ** 2)
+    x_0 = from_pixels(blobs(64, seed=1))
+    t = (np.linspace(0.3, 0.7, 64) * model.diffusion.timesteps).astype(int)
+    abar_t = np.array(model.abar)[t].reshape(-1, 1, 1, 1)
+    x_t = q_sample(x_0, np.random.default_rng(0).normal(size=x_0.shape), abar_t)
+    eps = model.map(model.network.forward, x_t, t)[..., :1]
+    return np.mean((x_0_from_eps(x_t, eps, abar_t).clip(-1, 1) - x_0) ** 2)
 
 
 @pytest.mark.parametrize(
@@ -39,38 +33,33 @@ def test_a_short_run_lowers_held_out_loss(predict, loss):
     assert held_out_error(trained) < 0.7 * held_out_error(untrained)
 
 
-def test_each_epoch_sees_every_image_once():
-    first, second = shuffled(range(20), 10, seed=0).reshape(2, 10).tolist()
+def test_each_epoch_sees_every_point_once():
+    points, recipe = np.arange(10.0).reshape(10, 1), Recipe(batch_size=4)
+    drawn = [draw_batch(points, 50, recipe, step).x_0 for step in range(1, 6)]
+    first, second = np.reshape(drawn, (2, 10)).tolist()
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
 
 
 def test_times_are_uniform_on_1_to_T():
-    batches = [Random.for_images(np, 0, range(3 * i, 3 * i + 3)) for i in range(2000)]
-    counts = np.bincount(np.concatenate([stratified_times(random, 10) for random in batches]))
+    times = [draw_batch(np.zeros(1), 10, Recipe(batch_size=3), step).t for step in range(1, 2001)]
+    counts = np.bincount(np.concatenate(times))
     assert counts[0] == 0 and counts[1:] == pytest.approx([600] * 10, abs=70)
 
 
 @pytest.mark.parametrize("flip", [False, True])
-def test_what_the_objective_is_given(flip):
-    image, batches = blobs(1, size=(8, 12), channels=3), []
-    network, abar = Network(TINY_UNET, CpuOps(1)), Diffusion().alpha_bars()
-
-    def objective(output, batch):
-        batches.append(batch)
-        return l_simple(output, batch.eps)
-
-    state, recipe = State.starting_at(network.layout.initial(0)), Recipe(1, 16, flip=flip)
-    list(train_steps(network, state, image, abar, recipe, objective))
-    ((x_0, t, eps, x_t),) = batches
-    assert {a.dtype.name for a in (x_0, eps, x_t, state.params, state.ema)} == {"float32"}
-    np.testing.assert_allclose(x_t, q_sample(x_0, eps, abar[t, None, None, None]), atol=1e-6)
-    as_it_is = (x_0 == from_pixels(image)).all(axis=(1, 2, 3))
-    mirrored = (x_0 == from_pixels(image[:, :, ::-1])).all(axis=(1, 2, 3))
+def test_what_a_batch_holds(flip):
+    image = blobs(1, size=(8, 12), channels=3)
+    batch = draw_batch(image, 50, Recipe(1, 16, flip=flip), 1, conditions=np.array([7]))
+    assert (
+        batch.x_0.dtype == np.float32 and batch.weight.sum() == 1 and (batch.condition == 7).all()
+    )
+    as_it_is = (batch.x_0 == from_pixels(image)).all(axis=(1, 2, 3))
+    mirrored = (batch.x_0 == from_pixels(image[:, :, ::-1])).all(axis=(1, 2, 3))
     assert (as_it_is | mirrored).all() and as_it_is.any() and mirrored.any() == flip
 
 
 def test_a_run_is_repeatable_and_follows_its_seed(monkeypatch):
-    monkeypatch.setattr(CpuOps, "least_values", 1)
+    monkeypatch.setattr("ddpm_np.backends.cpu.host.LEAST_VALUES", 1)
     options = TINY | {"max_steps": 3, "threads": 2, "dropout": 0.1}
     a, b, other = (ddpm_np.train(blobs(3), seed=seed, **options).params for seed in (0, 0, 1))
     assert (a == b).all() and (a != other).any()

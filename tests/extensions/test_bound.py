@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.extensions.bound import decoder_nll, prior_term, step_term
+from ddpm_np.extensions.bound import decoder_nll, log_tail, prior_term, step_term
 from ddpm_np.extensions.likelihood import choose_times
-from ddpm_np.extensions.normal import log_tail
-from ddpm_np.extensions.objectives import make_objective
-from ddpm_np.extensions.targets import TARGETS
-from ddpm_np.forward import Noised, q_sample, to_pixels, x_0_from_eps
+from ddpm_np.extensions.objectives import Tables, hybrid, vlb
+from ddpm_np.extensions.targets import TARGETS, coefficients
+from ddpm_np.forward import q_sample, to_pixels, x_0_from_eps
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.sampling import Estimate
+from ddpm_np.loss import l_simple
+from ddpm_np.training import Batch
 from tests.helpers import GaussianModel
 
 LEVELS = np.arange(256) / 127.5 - 1
@@ -21,29 +21,29 @@ LEVELS = np.arange(256) / 127.5 - 1
 def test_the_normal_tail():
     z = np.linspace(-8, 36, 999)
     exact = [math.log(math.erfc(value / math.sqrt(2)) / 2) for value in z]
-    np.testing.assert_allclose(log_tail(np, z), exact, atol=1e-10, rtol=0)
+    np.testing.assert_allclose(log_tail(z), exact, atol=1e-10, rtol=0)
     far = np.array([100.0, 1e3])
     series = -far * far / 2 - np.log(far * math.sqrt(2 * math.pi)) - far**-2
-    np.testing.assert_allclose(log_tail(np, far), series, atol=1e-5, rtol=0)
+    np.testing.assert_allclose(log_tail(far), series, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("mean", "std"), list(product([-7, -1, 0.123, 1.01], [1e-3, 0.01, 0.5])))
 def test_the_decoders_bins_sum_to_one(mean, std):
-    nll, dmean, dlog_var = decoder_nll(np, LEVELS, mean, std)
+    nll, dmean, dlog_var = decoder_nll(LEVELS, mean, std)
     assert np.exp(-nll).sum() == pytest.approx(1, abs=1e-9)
     assert np.isfinite([nll, dmean, dlog_var]).all()
 
 
 def test_the_prior_term():
     nats = 0.5 * (0.2 * 0.25 + 0.8 - 1 - math.log(0.8))
-    assert prior_term(np, np.full((1, 2, 2, 1), 0.5), 0.2) == pytest.approx([nats / math.log(2)])
+    assert prior_term(np.full((1, 2, 2, 1), 0.5), 0.2) == pytest.approx([nats / math.log(2)])
 
 
 def noised(abar, t):
     rng = np.random.default_rng(0)
     x_0, eps = rng.choice(LEVELS, (len(t), 4, 5, 3)), rng.normal(size=(len(t), 4, 5, 3))
     x_0[:, 0, :2] = [[-1], [1]]
-    return Noised(x_0, t, eps, q_sample(x_0, eps, abar[t, None, None, None]))
+    return x_0, t, eps, q_sample(x_0, eps, abar[t, None, None, None])
 
 
 def test_a_kl_term_is_the_weighted_eps_error_of_equation_12():
@@ -51,50 +51,41 @@ def test_a_kl_term_is_the_weighted_eps_error_of_equation_12():
     x_0, times, eps, x_t = noised(abar, np.array([t]))
     beta = 1 - abar[t] / abar[t - 1]
     variance = beta * (1 - abar[t - 1]) / (1 - abar[t])
-    estimate = Estimate(x_0_from_eps(x_t, eps + 0.5, abar[t]), 0.0)
+    guess = x_0_from_eps(x_t, eps + 0.5, abar[t])
     nats = 0.25 * beta**2 / (2 * variance * (1 - beta) * (1 - abar[t]))
-    assert step_term(np, estimate, x_0, x_t, times, abar)[0] == pytest.approx([nats / math.log(2)])
+    assert step_term(guess, 0.0, x_0, x_t, times, abar)[0] == pytest.approx([nats / math.log(2)])
 
 
-@pytest.mark.parametrize(
-    ("predict", "loss", "largeness"),
-    [*product(TARGETS, ["vlb"], [0.0, 1.0]), *product(["eps", "x0", "v"], ["simple"], [0.0])],
-)
-def test_each_objectives_gradient(predict, loss, largeness):
-    abar = Diffusion(schedule="cosine").alpha_bars()
-    objective = make_objective(np, loss, TARGETS[predict], abar, largeness)
-    batch = noised(abar, np.array([1, 2, 30, 999, 1000]))
-    output, direction = np.random.default_rng(1).normal(size=(2, *batch.x_0.shape))
-    if predict == "x0":
-        output = batch.x_0 + 0.02 * output
-    above, below = (objective(output + h * direction, batch)[0] for h in (1e-5, -1e-5))
-    slope = (objective(output, batch)[1] * direction).sum(axis=(1, 2, 3))
+ABAR = Diffusion(schedule="cosine").alpha_bars()
+X_0, TIMES, EPS, X_T = noised(ABAR, np.array([1, 2, 30, 999, 1000]))
+GIVEN = EPS, X_T, Batch(X_0, TIMES, None, None)
+
+
+@pytest.mark.parametrize("largeness", [0.0, 1.0])
+def test_the_gradient_of_the_bound(largeness):
+    tables = Tables(ABAR, np.ones_like(ABAR), largeness)
+    output, direction = np.random.default_rng(1).normal(size=(2, *X_0.shape))
+    above, below = (vlb(tables, output + h * direction, *GIVEN)[0] for h in (1e-5, -1e-5))
+    slope = (vlb(tables, output, *GIVEN)[1] * direction).sum(axis=(1, 2, 3))
     np.testing.assert_allclose(slope, (above - below) / 2e-5, rtol=1e-6, atol=1e-8)
 
 
-@pytest.mark.parametrize("predict", ["eps", "x0", "v"])
-def test_the_hybrid_gradient_is_l_simples_for_the_mean_and_the_bounds_for_the_variance(predict):
-    abar = Diffusion(schedule="cosine").alpha_bars()
-    hybrid, simple, vlb = (
-        make_objective(np, loss, TARGETS[predict], abar, 1.0)
-        for loss in ("hybrid", "simple", "vlb")
-    )
-    batch = noised(abar, np.array([1, 2, 30, 999, 1000]))
-    error, v, direction = np.random.default_rng(1).normal(size=(3, *batch.x_0.shape))
-    ideal = TARGETS[predict].ideal(batch.x_0, batch.eps, abar[batch.t, None, None, None])
-    mean = ideal + 0.01 * error
+def test_the_hybrid_gradient_is_l_simples_for_the_mean_and_the_bounds_for_the_variance():
+    tables = Tables(ABAR, np.full_like(ABAR, 4), 1.0)
+    error, v, direction = np.random.default_rng(1).normal(size=(3, *X_0.shape))
+    mean = EPS + 0.01 * error
 
     def loss(v):
-        return hybrid(np.concatenate([mean, v], axis=-1), batch)
+        return hybrid(tables, np.concatenate([mean, v], axis=-1), *GIVEN)
 
     dmean, dv = np.split(loss(v)[1], 2, axis=-1)
-    assert (dmean == simple(mean, batch)[1]).all()
+    assert (dmean == l_simple(mean, EPS)[1]).all()
     above, below = (loss(v + h * direction)[0] for h in (1e-3, -1e-3))
     slope = (dv * direction).sum(axis=(1, 2, 3))
     np.testing.assert_allclose(slope, (above - below) / 2e-3, rtol=1e-5, atol=1e-12)
-    mean = ideal  # so that nothing is clipped. At v = 1 the variance is the large one.
-    expected = simple(mean, batch)[0] + 0.001 * vlb(mean, batch)[0]
-    np.testing.assert_allclose(loss(np.ones_like(v))[0][1:], expected[1:], rtol=1e-4, atol=1e-12)
+    mean = EPS  # so that nothing is clipped. At v = 1 the variance is the large one.
+    expected = 0.001 * vlb(tables, mean, *GIVEN)[0]
+    np.testing.assert_allclose(4 * loss(np.ones_like(v))[0][1:], expected[1:], 1e-4, 1e-12)
 
 
 def test_the_best_learned_variance_beats_both_fixed_ones():
@@ -107,10 +98,15 @@ def test_the_best_learned_variance_beats_both_fixed_ones():
     assert learned < min(fixed) - 0.01
 
 
-@pytest.mark.parametrize("predict", ["eps", "x0", "v"])
-def test_a_perfect_output_gives_x_0_back(predict):
-    ideal, to_x_0 = TARGETS[predict]
-    assert to_x_0(q_sample(0.3, -1.1, 0.6), ideal(0.3, -1.1, 0.6), 0.6, 0.7) == pytest.approx(0.3)
+@pytest.mark.parametrize("predict", TARGETS)
+def test_a_perfect_output_gives_eps_back(predict):
+    x_0, eps, x_t, beta = 0.3, -1.1, q_sample(0.3, -1.1, 0.6), 1 - 0.6 / 0.7
+    mean = (x_t - beta / 0.4**0.5 * eps) / (1 - beta) ** 0.5
+    outputs = {"eps": eps, "x0": x_0, "v": 0.6**0.5 * eps - 0.4**0.5 * x_0}
+    output = outputs.get(predict, (mean - x_t) / beta**0.5)
+    assert coefficients(predict, np.array([1, 0.7, 0.6]))[:, 2] @ [x_t, output] == pytest.approx(
+        eps
+    )
 
 
 def test_the_drawn_terms_have_no_bias():

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from ddpm_np.app.route import Route
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.dpm_solver import dpm_solver, log_snr, log_snr_times
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.samplers import choose_route
-from tests.helpers import mixture_denoiser
+from tests.helpers import mixture_denoiser, no_clip, random_model
 
 X_T = np.linspace(-2, 2, 9)
 
@@ -13,8 +13,8 @@ X_T = np.linspace(-2, 2, 9)
 def test_first_order_is_ddim():
     abar = Diffusion().alpha_bars()
     route = mixture_denoiser(abar, (-0.5, 0.5), 0.1, (0.3, 0.7)), X_T, abar, log_snr_times(abar, 13)
-    first, second = (list(dpm_solver(*route, None, order)) for order in (1, 2))
-    np.testing.assert_allclose(first, list(ddim(*route, None)), atol=1e-12)
+    first, second = (list(dpm_solver(*route, None, no_clip, order)) for order in (1, 2))
+    np.testing.assert_allclose(first, list(ddim(*route, None, no_clip)), atol=1e-12)
     assert not np.allclose(first, second, atol=1e-3)
 
 
@@ -29,7 +29,7 @@ def test_the_error_falls_at_its_order(order):
     def error(steps):
         times = log_snr_times(abar, steps)
         denoise = mixture_denoiser(abar, [mean], std)
-        *_, x = dpm_solver(denoise, exact(times[0]), abar, times, None, order)
+        *_, x = dpm_solver(denoise, exact(times[0]), abar, times, None, no_clip, order)
         return abs(x - exact(0)).max()
 
     assert np.log2(error(80) / error(160)) == pytest.approx(order, abs=0.15)
@@ -38,6 +38,6 @@ def test_the_error_falls_at_its_order(order):
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_its_default_times_are_even_in_log_snr(schedule):
     diffusion = Diffusion(schedule=schedule)
-    times = choose_route(diffusion, sampler="dpm++", steps=8).times
+    times = Route(random_model(diffusion=diffusion), 1000, sampler="dpm++", steps=8).times
     gaps = np.diff([log_snr(abar_t) for abar_t in diffusion.alpha_bars()[times[1:-1]]])
     assert gaps == pytest.approx([gaps.mean()] * 6, rel=0.05) and gaps.mean() < 2.7

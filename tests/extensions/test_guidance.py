@@ -1,14 +1,15 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import ddpm_np
-from ddpm_np.classes import label_of
-from ddpm_np.extensions.guidance import guided, with_label_dropout
+from ddpm_np.app.request import label_of
+from ddpm_np.extensions.guidance import Guided, drop_labels
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.rng import Random
+from ddpm_np.training import Recipe, draw_batch
 from tests.helpers import TINY, blobs, command, random_model, refusal
 
 LABELS = np.arange(64) % 2
@@ -38,10 +39,11 @@ def test_it_draws_the_class_that_is_asked_for(run):
 
 
 def test_without_a_class_they_take_turns_and_the_labels_are_saved(run):
-    assert command(f"sample --model {run} --steps 10 --num-samples 5 --batch-size 3 --out o") == 0
+    assert command(f"sample --model '{run}' --steps 10 --num-samples 5 --batch-size 3 --out o") == 0
     with np.load("o/samples.npz") as samples:
         dark = samples["arr_0"].mean(axis=(1, 2, 3)) < 110
         assert samples["arr_1"].tolist() == dark.tolist() == [0, 1, 0, 1, 0]
+        assert samples["class_names"].tolist() == ["Light one", "dark"]
 
 
 def test_the_preview_shows_every_class():
@@ -54,20 +56,22 @@ def test_the_preview_shows_every_class():
 def test_guidance_is_one_call_and_leaves_a_learned_variance_alone():
     calls = []
 
-    def output(x_t, t, labels):
+    def forward(run, x_t, t, labels):
         calls.append(labels.tolist())
         return np.ones((len(x_t), 1, 1, 2)) * labels.reshape(-1, 1, 1, 1)
 
-    found = guided(np, output, 3, any_class=5)(np.zeros((2, 1, 1, 1)), np.ones(2), np.array([1, 4]))
+    found = Guided(SimpleNamespace(forward=forward), 3, 5).forward(
+        None, np.zeros((2, 1, 1, 1)), np.ones(2), np.array([1, 4])
+    )
     assert found.reshape(2, 2).tolist() == [[5 + 3 * (1 - 5), 1], [5 + 3 * (4 - 5), 4]]
     assert calls == [[1, 4, 5, 5]]
 
 
 def test_a_tenth_of_the_labels_is_dropped():
-    chosen = np.arange(20_000) % 64
-    labels = with_label_dropout(np, LABELS, 2)(chosen, Random.for_images(np, 0, range(20_000)))
+    batch = draw_batch(1.0 * LABELS, 50, Recipe(batch_size=20_000), 1, conditions=LABELS)
+    labels = drop_labels(batch, 2).condition
     assert (labels == 2).mean() == pytest.approx(0.1, abs=0.01)
-    assert (labels == LABELS[chosen])[labels != 2].all()
+    assert (labels == batch.x_0)[labels != 2].all()
 
 
 def test_numbers_as_names_and_classes_without_images():
@@ -107,15 +111,15 @@ def test_evaluating_and_interpolating_use_any_class(run):
 def test_refusals(run, tiny_run, capsys):
     np.save("plain.npy", blobs(4))
     for line, words in (
-        (f"sample --model {run} --class cat", "0 Light one, 1 dark"),
-        (f"sample --model {run} --class 2", "no class '2'"),
-        (f"sample --model {run} --guidance nan", "--guidance"),
-        (f"sample --model {tiny_run} --class 0", "--conditional"),
-        (f"sample --model {tiny_run} --guidance 2", "--conditional"),
-        (f"sample --model {tiny_run} --variance learned", "--loss hybrid"),
-        (f"sample --model {tiny_run} --sampler dpm++ --variance large", "ancestral"),
-        (f"sample --model {tiny_run} --sampler dpm++ --eta 1", "DDIM"),
-        (f"train --resume {tiny_run} --conditional", "conflicts"),
+        (f"sample --model '{run}' --class cat", "0 Light one, 1 dark"),
+        (f"sample --model '{run}' --class 2", "no class '2'"),
+        (f"sample --model '{run}' --guidance nan", "--guidance"),
+        (f"sample --model '{tiny_run}' --class 0", "--conditional"),
+        (f"sample --model '{tiny_run}' --guidance 2", "--conditional"),
+        (f"sample --model '{tiny_run}' --variance learned", "--loss hybrid"),
+        (f"sample --model '{tiny_run}' --sampler dpm++ --variance large", "ancestral"),
+        (f"sample --model '{tiny_run}' --sampler dpm++ --eta 1", "DDIM"),
+        (f"train --resume '{tiny_run}' --conditional", "conflicts"),
         ("train --data plain.npy --conditional", "sub-folder"),
         ("train --data plain.npy --loss hybrid --predict mean", "--loss vlb"),
     ):
@@ -125,7 +129,7 @@ def test_refusals(run, tiny_run, capsys):
 
 def test_a_model_without_a_label_for_any_class_is_not_guided():
     model = random_model(diffusion=Diffusion(class_names=("a", "b")))
-    model.diffusion = Diffusion(class_names=("a", "b", "c"))
+    model.class_names = ["a", "b", "c"]
     assert len(model.sample(3, steps=1)) == 3
     with pytest.raises(ddpm_np.UserError, match="any class"):
         model.sample(1, steps=1, guidance=2)

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ddpm_np import UserError
+from ddpm_np.app.route import SAMPLERS
 from ddpm_np.extensions.repaint import resampled
-from ddpm_np.extensions.restore import corrected, keeping_pixels
-from ddpm_np.forward import from_pixels
-from ddpm_np.io.given import read_mask, read_small_image
+from ddpm_np.extensions.restore import keeping_pixels
+from ddpm_np.forward import eps_from_x_0, from_pixels
+from ddpm_np.io.given import read_small_image
 from ddpm_np.io.settings import Diffusion
-from ddpm_np.samplers import SAMPLERS
-from ddpm_np.sampling import Estimate, ancestral
+from ddpm_np.sampling import ancestral
 from ddpm_np.schedule import uniform_times
 from tests.helpers import GaussianModel, blobs, command, random_model, refusal
 
@@ -44,7 +43,7 @@ def test_resampling_makes_the_fill_agree_with_what_is_known():
 
     def denoise(x, t):
         both = abar[t] ** 0.5 * x.sum(axis=1, keepdims=True) / (1 + abar[t])
-        return Estimate(both.repeat(2, axis=1), 0.0)
+        return eps_from_x_0(x, both.repeat(2, axis=1), abar[t])
 
     def seam(sampler):
         asked = []
@@ -53,8 +52,8 @@ def test_resampling_makes_the_fill_agree_with_what_is_known():
             asked.append(t)
             return rng.normal(size=(500, 2))
 
-        inpaint = corrected(denoise, keeping_pixels(np, 1.0, np.array([False, True])))
-        *_, x = sampler(inpaint, noise(0), abar, uniform_times(1000, 20), noise)
+        inpaint = keeping_pixels(1.0, np.array([False, True]))
+        *_, x = sampler(denoise, noise(0), abar, uniform_times(1000, 20), noise, clip=inpaint)
         assert len(set(asked)) == len(asked)
         return abs(x[:, 1] - 1).mean()
 
@@ -78,33 +77,6 @@ def test_a_small_image_of_other_proportions_keeps_its_centre():
     assert read_small_image(IMAGE[..., 0], (32, 32, 3)).shape == (8, 8, 3)
 
 
-def masks():
-    grey, zero = HOLE.astype(np.uint8) * 255, np.zeros(HOLE.shape, np.uint8)
-    yield "bits.png", Image.fromarray(HOLE)
-    yield "ones.png", Image.fromarray(HOLE.astype(np.uint8))
-    yield "deep.png", Image.fromarray(HOLE.astype(np.uint16) * 65535)
-    yield "palette.gif", Image.fromarray(grey).convert("P")
-    yield "red.png", Image.fromarray(np.dstack([grey, zero, zero]))
-    yield "strokes.png", Image.fromarray(np.dstack([~zero, ~zero, ~zero, grey]))
-    yield "erased.png", Image.fromarray(np.dstack([zero, zero, zero, ~grey]))
-    yield "large.jpg", Image.fromarray(grey.repeat(30, axis=0).repeat(30, axis=1)).convert("CMYK")
-    yield "stretched.png", Image.fromarray(grey.repeat(3, axis=0))
-
-
-@pytest.mark.parametrize(("name", "mask"), list(masks()))
-def test_masks_as_people_save_them(name, mask):
-    mask.save(name)
-    assert (read_mask(name, IMAGE, (8, 12))[..., 0] == HOLE).all()
-
-
-def test_a_mask_is_cropped_with_its_image_and_a_thin_stroke_survives():
-    photo, mask = np.zeros((400, 800, 3), np.uint8), np.zeros((400, 800), np.float32)
-    mask[120, 200:300] = 1
-    assert np.argwhere(read_mask(mask, photo, (8, 8))[..., 0]).tolist() == [[2, 0], [2, 1]]
-    with pytest.raises(UserError, match="outside the centre"):
-        read_mask(np.roll(mask, -150, axis=1), photo, (8, 8))
-
-
 def test_the_commands_and_their_refusals(tiny_run, capsys):
     photo = np.kron(blobs(1, size=(8, 12), channels=3)[0], np.ones((9, 9, 1), np.uint8))
     pictures = {"photo": photo, "mask": HOLE, "small": IMAGE[:4, :4], "black": HOLE & False}
@@ -112,7 +84,7 @@ def test_the_commands_and_their_refusals(tiny_run, capsys):
     for name, pixels in pictures.items():
         Image.fromarray(pixels).save(f"{name}.png")
     Path("text.png").write_text("no picture")
-    sample = f"sample --model {tiny_run} --steps 3 --num-samples 3"
+    sample = f"sample --model '{tiny_run}' --steps 3 --num-samples 3"
     for flags, words in (
         ("--inpaint photo.png", "go together"),
         ("--inpaint photo.png --mask black.png", "all black"),

@@ -33,7 +33,7 @@ def test_it_holds_the_settings_both_weights_and_adam(tiny_run):
         assert {archive[name].dtype.kind for name in archive} == {"f", "U"}
 
 
-@pytest.mark.parametrize("version", ["version_1", "version_2"])
+@pytest.mark.parametrize("version", ["version_1", "version_2", "version_3"])
 def test_a_released_checkpoint_opens_whole_and_resumes(version):
     fixtures = Path(__file__).parents[1] / "fixtures"
     expected = np.load(fixtures / f"{version}_expected.npz")
@@ -82,3 +82,15 @@ def test_a_cut_checkpoint_is_explained(tiny_run):
         Path("cut.npz").write_bytes(whole[:length])
         with pytest.raises(ddpm_np.UserError, match="cut short"):
             ddpm_np.load("cut.npz")
+
+
+def test_a_run_with_offset_noise_goes_on_without_it_and_says_so_once(capsys):
+    def as_version_2(header, arrays):
+        header["plan"]["recipe"]["offset_noise"] = 0.3
+
+    Path("run").mkdir()
+    fixture = Path(__file__).parents[1] / "fixtures" / "version_2"
+    shutil.move(changed_copy(fixture, as_version_2), "run/checkpoint.npz")
+    for steps, times_said in ((31, 1), (32, 0)):
+        ddpm_np.train(resume="run", max_steps=steps, device="cpu")
+        assert capsys.readouterr().err.count("offset noise") == times_said

@@ -1,6 +1,7 @@
 """Seeded property tests: however a file is damaged, it loads or gives a UserError."""
 
 import io
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -68,3 +69,12 @@ def test_a_damaged_file_never_gives_a_traceback(name):
         except UserError as error:
             refused += name in str(error)
     assert refused > trials // 5
+
+
+@pytest.mark.parametrize("count", [10**6, 10**15])
+def test_an_array_that_claims_more_than_it_holds(count):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (count, 32, 32)}
+    with zipfile.ZipFile("a.npz", "w") as packed, packed.open("images.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(UserError, match="not a whole NumPy file"):
+        load_data("a.npz")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from ddpm_np import UserError, load_data
+from ddpm_np.io.datasets import load_held_out
 from ddpm_np.io.download import PUBLISHED
 from tests.io.formats import COLOUR, GREY, LABELS, archive, cifar_files, idx
 
@@ -32,6 +33,8 @@ def test_idx_in_each_form(forms):
     for data in (load_data("data"), load_data(one_file)):
         assert np.array_equal(data.images, GREY[:4]) and np.array_equal(data.labels, LABELS[:4])
     assert np.array_equal(load_data("data", split="test").images, GREY[4:])
+    assert np.array_equal(load_held_out("data", (5, 4), 1).images, GREY[4:])
+    assert load_held_out(one_file, (5, 4), 1) is None
 
 
 @pytest.mark.parametrize("edition", ["binary", "python 2", "2", "4", "5", "4F", "5F"])
@@ -43,6 +46,7 @@ def test_cifar_in_each_form(edition, packed):
     assert np.array_equal(data.images, COLOUR[:4]) and np.array_equal(data.labels, LABELS[:4])
     assert data.class_names[data.labels[0]] == "cat"
     assert np.array_equal(load_data("data", split="test").images, COLOUR[4:])
+    assert np.array_equal(load_held_out("data", 32, 3).images, COLOUR[4:])
 
 
 def test_a_pickles_code_does_not_run():
@@ -56,12 +60,15 @@ def test_a_pickles_code_does_not_run():
     assert not Path("ran").exists()
 
 
-def test_keras_splits_and_a_mapped_npy():
-    np.savez("mnist.npz", x_test=GREY[4:], y_test=LABELS[4:], x_train=GREY[:4], y_train=LABELS[:4])
-    assert np.array_equal(load_data("mnist.npz").labels, LABELS[:4])
-    assert np.array_equal(load_data("mnist.npz", split="test").images, GREY[4:])
-    np.save("images.npy", COLOUR)
-    assert isinstance(load_data("images.npy").images, np.memmap)
+@pytest.mark.parametrize("keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}_x {}_y"])
+def test_splits_in_an_npz(keys):
+    x, y = keys.split()
+    rows = {"test": slice(4, 6), "valid": slice(3, 4), "train": slice(3)}
+    arrays = {x.format(split): GREY[part] for split, part in rows.items()}
+    np.savez("a.npz", **arrays, **{y.format(split): LABELS[part] for split, part in rows.items()})
+    found = load_data("a.npz", split="test"), load_held_out("a.npz", (5, 4), 1), load_data("a.npz")
+    for data, part in zip(found, rows.values(), strict=True):
+        assert np.array_equal(data.images, GREY[part]) and np.array_equal(data.labels, LABELS[part])
 
 
 @pytest.fixture
@@ -71,20 +78,20 @@ def server(monkeypatch, tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            httpd.requests += 1
-            self.send_response(404 if httpd.fault == "missing" else 200)
-            self.send_header("Content-Length", str(len(content)))
+            start = int(self.headers["Range"][len("bytes=") : -1]) if httpd.ranges else 0
+            body = content[::-1] if httpd.fault == "wrong" else content[start:]
+            httpd.starts.append(start)
+            self.send_response(404 if httpd.fault == "missing" else 206 if httpd.ranges else 200)
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(
-                {"cut": content[:99], "wrong": content[::-1]}.get(httpd.fault, content)
-            )
+            self.wfile.write(body[:1000] if httpd.fault == "cut" else body)
 
         def log_message(self, *_):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        httpd.requests, httpd.fault, httpd.content = 0, None, content
-        md5 = {"train": {"cifar-10-binary.tar.gz": hashlib.md5(content).hexdigest()}}
+        httpd.starts, httpd.fault, httpd.ranges = [], None, True
+        md5 = {"cifar-10-binary.tar.gz": hashlib.md5(content).hexdigest()}
         local = PUBLISHED["cifar10"]._replace(url=f"http://127.0.0.1:{httpd.server_port}/", md5=md5)
         monkeypatch.setitem(PUBLISHED, "cifar10", local)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -97,14 +104,25 @@ def server(monkeypatch, tmp_path):
 def test_a_named_dataset_is_downloaded_once(server):
     for _ in range(2):
         assert np.array_equal(load_data("cifar10").images, COLOUR[:4])
-    assert server.requests == 1
+    assert np.array_equal(load_held_out("cifar10", 32, 3).images, COLOUR[4:])
+    assert server.starts == [0]
 
 
-@pytest.mark.parametrize("fault", ["missing", "cut", "wrong"])
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_that_broke_resumes(server, ranges):
+    server.fault, server.ranges = "cut", ranges
+    with pytest.raises(UserError, match="connection broke"):
+        load_data("cifar10")
+    server.fault = None
+    assert np.array_equal(load_data("cifar10").images, COLOUR[:4])
+    assert server.starts == [0, 999 * ranges] and not list(Path("cache").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
 def test_a_broken_download_leaves_nothing_and_says_where_to_put_the_file(server, fault):
     server.fault = fault
     with pytest.raises(UserError, match="save it as") as refused:
         load_data("cifar10")
     assert not [path for path in Path("cache").rglob("*") if path.is_file()]
     Path(str(refused.value).partition("save it as ")[2]).write_bytes(archive(cifar_files("4")))
-    assert np.array_equal(load_data("cifar10").images, COLOUR[:4]) and server.requests == 1
+    assert np.array_equal(load_data("cifar10").images, COLOUR[:4]) and server.starts == [0]

@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.checks.cases import TINY
+from ddpm_np.app.presets import make_plan
+from ddpm_np.backends.backend import Backend, Weights
+from ddpm_np.backends.cpu.host import CpuBackend
 from ddpm_np.forward import to_pixels
-from ddpm_np.io.diffusers_config import unet_to_json
-from ddpm_np.io.diffusers_names import their_views
+from ddpm_np.io.diffusers import their_views, unet_to_json
 from ddpm_np.io.settings import Diffusion
 from ddpm_np.loss import l_simple
 from ddpm_np.nn.config import UNetConfig
-from ddpm_np.nn.network import Inputs
-from ddpm_np.ops.cpu import CpuOps
-from ddpm_np.ops.reference import Ops
-from ddpm_np.presets import make_plan
 from ddpm_np.rng import Random
-from ddpm_np.training import Recipe, descend
+from ddpm_np.training import Recipe, State, descend
+from tests.cases import ODD
 from tests.helpers import random_model
 
 pytestmark = pytest.mark.peer
@@ -56,27 +54,26 @@ def assert_same_output(model, unet):
 CONFIGS = {
     "paper": UNetConfig(),
     "small": make_plan("small", (28, 28, 1), {}).unet,
-    "non-square": TINY,
-    "many heads": replace(TINY, attention_head_dim=4, attention_levels=(0, 1)),
-    "downsample_padding": replace(TINY, downsample_padding=1),
-    "flip_sin_to_cos": replace(TINY, flip_sin_to_cos=True),
-    "freq_shift": replace(TINY, freq_shift=0),
-    "norm_eps": replace(TINY, norm_eps=0.1),
+    "non-square": ODD,
+    "many heads": replace(ODD, attention_head_dim=4, attention_levels=(0, 1)),
+    "downsample_padding": replace(ODD, downsample_padding=1),
+    "flip_sin_to_cos": replace(ODD, flip_sin_to_cos=True),
+    "freq_shift": replace(ODD, freq_shift=0),
+    "norm_eps": replace(ODD, norm_eps=0.1),
 }
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("ops", [Ops(), CpuOps(1)], ids=["reference", "fast"])
-def test_output_and_all_gradients(ops, name):
-    model = random_model(replace(CONFIGS[name], dropout=0.0), ops=ops)
+@pytest.mark.parametrize("backend", [Backend(), CpuBackend()], ids=["reference", "fast"])
+def test_output_and_all_gradients(backend, name):
+    model = random_model(replace(CONFIGS[name], dropout=0.0), backend=backend)
     unet = diffusers.UNet2DModel.from_pretrained(ddpm_np.export(model) / "unet")
     assert_same_output(model, unet)
 
-    (x, t), network = inputs(model), model.network
-    eps, random = np.sin(9 * x), Random.for_images(np, 0, range(3))
-    loss, grad = network.gradient(
-        model.params, Inputs(x, t, random), lambda y, rows: l_simple(y, eps[rows])
-    )
+    (x, t), network, grad = inputs(model), model.unet, np.zeros_like(model.params)
+    eps, run = np.sin(9 * x), backend.begin(Weights(network, model.params), grad, 3)
+    losses, doutput = l_simple(network.forward(run, x, t), eps)
+    loss, _ = losses.mean(), network.backward(run, doutput / 3)
     their_loss = torch.nn.functional.mse_loss(unet(nchw(x), torch.tensor(t - 1)).sample, nchw(eps))
     their_loss.backward()
     assert loss == pytest.approx(their_loss.item(), rel=1e-5)
@@ -135,12 +132,13 @@ def test_a_random_pipeline_loads_and_exports_again(seed):
     assert images.shape == (1, *model.image_shape) and np.isfinite(images).all()
 
 
-@pytest.mark.parametrize("predict", ["eps", "x0", "v"])
+@pytest.mark.parametrize("predict", ["eps", "x0", "v", "skip"])
 @pytest.mark.parametrize("variance", ["small", "large", "learned"])
 def test_ancestral_sampling(predict, variance, monkeypatch):
-    model = random_model(diffusion=Diffusion(40, "cosine", predict, variance))
+    how = {"skip": True} if predict == "skip" else {"predict": predict}
+    model = random_model(diffusion=Diffusion(40, "cosine", variance=variance, **how))
     pipeline = diffusers.DDPMPipeline.from_pretrained(ddpm_np.export(model))
-    random = Random.for_images(np, 0, range(2))
+    random = Random.for_images(0, range(2))
     draws = (nchw(random.fork(t).normal(*model.image_shape)) for t in (0, *range(40, 1, -1)))
     for module in ("pipelines.ddpm.pipeline_ddpm", "schedulers.scheduling_ddpm"):
         monkeypatch.setattr(f"diffusers.{module}.randn_tensor", lambda *a, **k: next(draws))
@@ -160,7 +158,7 @@ def test_a_conditional_model_exports_and_keeps_its_names_through_diffusers():
 
 def test_their_conditional_model_loads():
     torch.manual_seed(0)
-    unet = diffusers.UNet2DModel.from_config(unet_to_json(TINY) | {"num_class_embeds": 4}).eval()
+    unet = diffusers.UNet2DModel.from_config(unet_to_json(ODD) | {"num_class_embeds": 4}).eval()
     unet.save_pretrained("theirs")
     model = ddpm_np.load("theirs", device="cpu")
     x, t = inputs(model)
@@ -190,7 +188,7 @@ def test_adam_with_clipping():
     adam = torch.optim.Adam([theirs], lr=0.01)
     for step in range(1, 30):
         grad = rng.normal(size=50) * step / 100
-        descend((grad, params, ema, m, v), np.linalg.norm(grad), step, 0.01, 0.9, Recipe())
+        descend(State(params, ema, m, v, step), grad, np.linalg.norm(grad), 0.01, Recipe())
         theirs.grad = torch.tensor(grad)
         torch.nn.utils.clip_grad_norm_(theirs, 1.0)
         adam.step()
@@ -220,3 +218,10 @@ def test_ddim_on_the_published_weights(published):
             x = scheduler.step(unet(x, t).sample, t, x, use_clipped_model_output=True).prev_sample
     ours = model.sample(noise=noise, steps=20, sampler="ddim")
     assert abs(ours.astype(int) - to_pixels(x.permute(0, 2, 3, 1).numpy())).max() <= 1
+
+
+def test_inversion_on_the_published_weights(published):
+    model, _ = published
+    images = model.sample(1, steps=20, spacing="quadratic")
+    back = model.sample(noise=model.invert(images, steps=100), steps=100, sampler="ddim")
+    assert abs(back.astype(int) - images).mean() < 4

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.memory import network_memory
+from ddpm_np.app.memory import network_memory
 from tests.helpers import ROOT, TINY, blobs
 
 
@@ -69,10 +69,11 @@ def peak_bytes(function, *args, **options):
 def test_the_estimate_is_near_the_real_peak(attention):
     options = TINY | {"width": 16, "attention": attention, "max_steps": 1}
     model, peak = peak_bytes(ddpm_np.train, blobs(8, size=(32, 32)), **options)
-    assert 0.7 < network_memory(model.network, 8, training=True) / peak < 1.5
+    assert 0.7 < network_memory(model.backend, model.unet, 8, training=True) / peak < 1.5
 
 
-def test_sampling_memory_is_flat_in_the_number_of_images(tiny_run):
+def test_sampling_memory_is_flat_in_the_number_of_images(tiny_run, monkeypatch):
+    monkeypatch.setattr(sys, "intern", str)  # or pathlib may make Python's table of names grow
     model = ddpm_np.load(tiny_run, device="cpu", threads=1)
     model.sample(32, steps=1)
     few, many = (peak_bytes(ddpm_np.sample, model, num_samples=n, steps=1)[1] for n in (128, 1280))

@@ -1,8 +1,8 @@
 import pytest
 
 from ddpm_np import UserError
+from ddpm_np.app.presets import make_plan
 from ddpm_np.nn.unet import UNet
-from ddpm_np.presets import make_plan
 
 
 @pytest.mark.parametrize(
@@ -26,14 +26,14 @@ def test_small_fits_itself_to_the_data(size, levels):
 
 def test_options_override_the_preset():
     options = {"width": 20, "multipliers": [1, 3], "attention": [32], "dropout": 0, "flip": False}
-    plan = make_plan("cifar10", (32, 32, 3), options | {"lr": 0.5, "timesteps": 99, "blocks": None})
+    plan = make_plan("cifar10", (32, 32, 3), options | {"lr": 0.5, "timesteps": 99})
     assert (plan.unet.widths, plan.unet.attention_levels, plan.unet.groups) == ((20, 60), (0,), 4)
     assert (plan.unet.dropout, plan.unet.blocks, plan.recipe.flip) == (0, 2, False)
     assert (plan.recipe.lr, plan.diffusion.timesteps) == (0.5, 99)
 
 
 def test_a_wider_small_network_keeps_its_groups_and_slows_down():
-    plain, wide = (make_plan("small", (28, 28, 1), {"width": width}) for width in (None, 64))
+    plain, wide = (make_plan("small", (28, 28, 1), options) for options in ({}, {"width": 64}))
     assert (plain.unet.widths, wide.unet.widths, wide.unet.groups) == (
         (24, 32, 32),
         (64, 88, 88),

@@ -1,5 +1,5 @@
+import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,12 +20,12 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals a
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     np.save(folder / "data.npy", blobs(10))
-    assert command(f"train --data {folder}/data.npy --out {folder}/run {FLAGS}") == 0
+    assert command(f"train --data '{folder}/data.npy' --out '{folder}/run' {FLAGS}") == 0
     return folder / "run"
 
 
 def first_run(unbroken):
-    return f"train --data {unbroken.parent}/data.npy --out runs/a {FLAGS}"
+    return f"train --data '{unbroken.parent}/data.npy' --out runs/a {FLAGS}"
 
 
 def assert_resumes_to_the_same_end(unbroken):
@@ -39,14 +39,16 @@ def assert_resumes_to_the_same_end(unbroken):
     ]
     assert (logs[0][:, :4] == logs[1][:, :4]).all() and (np.diff(logs[0][:, 4]) >= 0).all()
     assert Path("runs/a/samples.png").read_bytes() == (unbroken / "samples.png").read_bytes()
-    assert not list(Path("runs/a").glob("*.partial"))
+    last = [Path(run, "held_out.csv").read_text().split()[-1] for run in ("runs/a", unbroken)]
+    assert last[0] == last[1] and not list(Path("runs/a").glob("*.partial"))
 
 
 def run_with_fault(line, function, call, fault):
     """Run a command in a process that meets `fault` at the given call of `function`."""
     program = f"""
-import os, signal, sys, numpy, ddpm_np.training as training, ddpm_np.jobs.run as run
-from ddpm_np.cli.main import main
+import os, signal, sys, numpy, ddpm_np.training as training, ddpm_np.app.journal as run
+from ddpm_np.app.main import main
+run.SAVING_SHARE = 1e-9  # no saves by the clock
 real, calls = {function}, []
 def faulty(*args, **options):
     calls.append(1)
@@ -54,7 +56,7 @@ def faulty(*args, **options):
         {fault}
     return real(*args, **options)
 {function} = faulty
-sys.exit(main({line.split()}))"""
+sys.exit(main({shlex.split(line)}))"""
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})"
     return subprocess.run([sys.executable, "-c", prelude + program], capture_output=True, text=True)
 
@@ -63,9 +65,9 @@ sys.exit(main({line.split()}))"""
 @pytest.mark.parametrize(
     ("function", "call"),
     [
-        ("training.shuffled", 2),  # before any periodic save
+        ("training.learning_rate", 2),  # before any periodic save
         ("numpy.lib.format.write_array", 1200),  # in the middle of writing a later checkpoint
-        ("run.grid", 3),  # after the last checkpoint, before samples.png
+        ("run.grid", 5),  # after the last checkpoint, before samples.png
     ],
 )
 def test_after_kill_9_resume_ends_with_the_same_bits(unbroken, function, call):
@@ -78,10 +80,10 @@ def test_after_kill_9_resume_ends_with_the_same_bits(unbroken, function, call):
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [2, 15, 1], ids=["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_saves_the_step_and_exits(unbroken, number):
     fault = f"os.kill(os.getpid(), {int(number)})"
-    stopped = run_with_fault(first_run(unbroken), "training.adam_update", 27, fault)
+    stopped = run_with_fault(first_run(unbroken), "training.learning_rate", 27, fault)
     assert stopped.returncode == 128 + number and "Traceback" not in stopped.stderr
     assert "Saved step 27" in stopped.stderr and len(logged_steps("runs/a")) == 27
     assert_resumes_to_the_same_end(unbroken)
@@ -90,8 +92,8 @@ def test_a_signal_saves_the_step_and_exits(unbroken, number):
 @posix_only
 def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
     fault = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))"
-    full = run_with_fault(first_run(unbroken), "training.shuffled", 30, fault)
-    assert full.returncode == 2 and "make room and --resume" in full.stderr
+    full = run_with_fault(first_run(unbroken), "training.learning_rate", 30, fault)
+    assert full.returncode == 2 and "make room" in full.stderr and "--resume runs/a" in full.stderr
     assert load_checkpoint(Path("runs/a/checkpoint.npz"))[0].step == 20
     assert_resumes_to_the_same_end(unbroken)
 
@@ -103,7 +105,7 @@ def test_max_minutes_stops_cleanly(unbroken):
 
 
 def test_a_slow_run_is_saved_by_the_clock(monkeypatch):
-    monkeypatch.setattr("ddpm_np.jobs.run.SAVE_SECONDS", 0)
+    monkeypatch.setattr("ddpm_np.app.journal.SAVE_SECONDS", 0)
     ddpm_np.train(blobs(4), out="run", max_steps=3, **TINY)
     assert len(list(Path("run").glob("preview_*.png"))) == 2
 
@@ -115,6 +117,9 @@ def test_a_finished_run_can_be_extended_with_the_same_flags(unbroken):
     assert (
         Path("runs/a/samples_0000060.png").read_bytes() == (unbroken / "samples.png").read_bytes()
     )
+    assert (
+        ddpm_np.load("runs/a/checkpoint_0000060.npz").params == ddpm_np.load(unbroken).params
+    ).all()
 
 
 @pytest.mark.parametrize(
@@ -141,7 +146,7 @@ def test_a_conflict_is_named_and_changes_nothing(unbroken, capsys, flags, cause)
     np.save("fewer.npy", blobs(9))
     np.save("other.npy", blobs(10, seed=1))
     before = {path: path.read_bytes() for path in unbroken.iterdir()}
-    assert cause in refusal(capsys, f"train --resume {unbroken} {flags}")
+    assert cause in refusal(capsys, f"train --resume '{unbroken}' {flags}")
     assert before == {path: path.read_bytes() for path in unbroken.iterdir()}
 
 
@@ -157,7 +162,7 @@ def test_two_processes_cannot_write_one_run(capsys):
     line = [sys.executable, ROOT / "train.py", *f"--out run --max-steps 99999 {TINY_FLAGS}".split()]
     with subprocess.Popen(line, stderr=subprocess.PIPE) as first:
         try:
-            wait_until(Path("run/log.csv").exists, first)
+            wait_until(Path("run/checkpoint.npz").exists, first)
             assert "another process" in refusal(capsys, "train --resume run")
             assert "already exists" in refusal(capsys, "train --out run")
         finally:

@@ -1,18 +1,16 @@
 import os
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.checks.cases import TINY
+from ddpm_np.app.launcher import world
 from ddpm_np.io.checkpoint import load_checkpoint
-from ddpm_np.ops.reference import Ops
-from ddpm_np.ranks import Ranks, world
 from tests.helpers import ROOT, TINY_FLAGS, blobs, command, logged_steps, refusal, wait_until
 
 FLAGS = f"--data data.npy {TINY_FLAGS} --batch-size 7 --dropout 0.1 --device cpu"
@@ -29,7 +27,7 @@ def mpiexec():
 
     def start(ranks, script, flags=""):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        line = ["mpiexec", "-n", str(ranks), sys.executable, ROOT / script, *flags.split()]
+        line = ["mpiexec", "-n", str(ranks), sys.executable, ROOT / script, *shlex.split(flags)]
         settings = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
         pipes = {
             "stdout": subprocess.PIPE,
@@ -82,7 +80,7 @@ def test_ranks_train_like_one_process_and_resume_with_another_count(mpiexec):
 
 @pytest.mark.mpi
 def test_sampling_is_divided_over_the_ranks(mpiexec, tiny_run):
-    flags = f"--model {tiny_run} --num-samples 7 --batch-size 2 --steps 5 --trajectory --out out"
+    flags = f"--model '{tiny_run}' --num-samples 7 --batch-size 2 --steps 5 --trajectory --out out"
     assert ending(mpiexec(3, "sample.py", flags))[0] == 0
     alone = ddpm_np.load(tiny_run).sample(7, steps=5)
     assert abs(np.load("out/samples.npz")["arr_0"].astype(int) - alone).max() <= 1
@@ -113,7 +111,8 @@ def test_an_error_ends_the_job_with_one_message(mpiexec, flags, cause):
 @pytest.mark.mpi
 def test_ranks_share_the_cores(mpiexec):
     Path("share.py").write_text(
-        "from ddpm_np.ranks import world\nprint(world().select_ops('cpu', None, None).workers)"
+        "import ddpm_np\nfrom ddpm_np.app.launcher import world\n"
+        "print(ddpm_np.select_backend('cpu', ranks=world()).threads)"
     )
     share = max(1, len(os.sched_getaffinity(0)) // 2)
     assert ending(mpiexec(2, Path("share.py").absolute()))[1].replace("\n", "") == f"{share}{share}"
@@ -127,19 +126,33 @@ def test_under_a_launcher_without_mpi4py(monkeypatch, capsys):
     assert not Path("runs").exists()
 
 
-def test_gpus_reduce_in_place_through_nccl_on_the_current_stream(monkeypatch):
-    calls = []
-
-    def communicator(*args):
-        calls.append(args)
-        return SimpleNamespace(allReduce=lambda *args: calls.append(args))
-
-    nccl = SimpleNamespace(
-        available=True, NcclCommunicator=communicator, NCCL_FLOAT32=7, NCCL_SUM=0
+@pytest.mark.mpi
+@pytest.mark.parametrize("call", ["lr=1e-3 * (1 + rank)", "out=f'run{rank}'"])
+def test_different_calls_are_not_summed(mpiexec, call):
+    Path("sweep.py").write_text(
+        "import ddpm_np\nfrom mpi4py import MPI\nrank = MPI.COMM_WORLD.rank\n"
+        f"ddpm_np.train('data.npy', max_steps=2, device='cpu', {call})"
     )
-    monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
-    cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=99))
-    ranks = Ranks(SimpleNamespace(rank=1, size=2, allgather=lambda mine: ["id of rank 0", mine]))
-    network = ranks.training_network(TINY, Ops(SimpleNamespace(cuda=cuda)))
-    network.all_reduce(SimpleNamespace(data=SimpleNamespace(ptr=4096), size=10))
-    assert calls == [(2, "id of rank 0", 1), (4096, 4096, 10, 7, 0, 99)]
+    status, output = ending(mpiexec(2, Path("sweep.py").absolute()))
+    assert status == 2 and "the ranks share one job" in output and not list(Path().glob("run*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "lines"),
+    [
+        ("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_PROCID=0", 2, 1),
+        ("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_PROCID=3", 2, 0),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0", 0, None),
+        ("SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=4 PMIX_RANK=0", 0, None),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=9 SLURM_TASK_PID=1 PMI_SIZE=4", 0, None),
+    ],
+    ids=["srun without PMI", "its other tasks", "sbatch", "srun -n1", "srun --pty bash"],
+)
+def test_under_slurm(monkeypatch, capsys, settings, status, lines):
+    for setting in settings.split():
+        monkeypatch.setenv(*setting.split("="))
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    world.cache_clear()
+    assert command(f"train --max-steps 1 {FLAGS}") == status
+    assert Path("runs").exists() == (status == 0)
+    assert lines is None or capsys.readouterr().err.count("--mpi=pmix") == lines

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import pytest
 from PIL import Image
 
 import ddpm_np
-from ddpm_np.checks.cases import all_cases
-from ddpm_np.ops.cpu import CpuOps
-from ddpm_np.request import Request
+from ddpm_np.app.request import Request
+from ddpm_np.backends.cpu.fast_cpu import CpuOps
+from ddpm_np.nn.config import UNetConfig
 from tests.helpers import ROOT, TINY_FLAGS, blobs, command, refusal
+
+ONE_LEVEL = UNetConfig((8, 8), 1, (16,), 1, (), 2)
 
 
 def test_the_two_front_doors():
@@ -30,8 +33,10 @@ def test_the_two_front_doors():
 
 
 def test_the_run_folder(tiny_run):
-    pictures = {"data", "loss", "samples", "preview_0000015", "preview_0000030"}
-    names = {"checkpoint.npz", "log.csv", ".lock"} | {f"{name}.png" for name in pictures}
+    pictures = {"data", "loss", "nearest", "samples", "preview_0000015", "preview_0000030"}
+    names = {"checkpoint.npz", "log.csv", "held_out.csv", ".lock"} | {
+        f"{name}.png" for name in pictures
+    }
     assert {path.name for path in tiny_run.iterdir()} == names
     assert all(np.asarray(Image.open(tiny_run / f"{name}.png")).std() > 9 for name in pictures)
     log = np.genfromtxt(tiny_run / "log.csv", delimiter=",", names=True)
@@ -40,7 +45,7 @@ def test_the_run_folder(tiny_run):
 
 
 def test_the_samples_folder(tiny_run):
-    assert command(f"sample --model {tiny_run} --out out --num-samples 5 --batch-size 2") == 0
+    assert command(f"sample --model '{tiny_run}' --out out --num-samples 5 --batch-size 2") == 0
     images = np.load("out/samples.npz")["arr_0"]
     files = [np.asarray(Image.open(path)) for path in sorted(Path("out/images").iterdir())]
     assert images.dtype == np.uint8 and (images[..., 0] == files).all()
@@ -50,7 +55,7 @@ def test_the_samples_folder(tiny_run):
 
 @pytest.mark.parametrize(("steps", "count"), [(1, 1), (12, 11)])
 def test_a_trajectory_is_drawn_and_changes_no_sample(tiny_run, steps, count):
-    flags = f"--model {tiny_run} --steps {steps} --num-samples {count} --batch-size 3"
+    flags = f"--model '{tiny_run}' --steps {steps} --num-samples {count} --batch-size 3"
     assert (
         command(f"sample {flags} --out a --trajectory") == command(f"sample {flags} --out b") == 0
     )
@@ -63,7 +68,8 @@ def test_interpolation_takes_images_of_any_size_and_mode(tiny_run):
     Image.new("RGB", (50, 30), "white").save("a.jpg")
     Image.new("L", (4, 4)).save("b.png")
     assert (
-        command(f"sample --model {tiny_run} --out o --interpolate a.jpg b.png --num-samples 4") == 0
+        command(f"sample --model '{tiny_run}' --out o --interpolate a.jpg b.png --num-samples 4")
+        == 0
     )
     brightness = np.load("o/samples.npz")["arr_0"].mean(axis=(1, 2, 3))
     assert brightness[0] > brightness[-1] and Image.open("o/interpolation.png").width == 2 + 6 * 66
@@ -71,7 +77,9 @@ def test_interpolation_takes_images_of_any_size_and_mode(tiny_run):
 
 def test_evaluate_prints_one_json_object(tiny_run, capsys):
     np.save("held_out.npy", blobs(30, seed=1))
-    assert command(f"evaluate --model {tiny_run} --data held_out.npy --num-images 20 --out o") == 0
+    assert (
+        command(f"evaluate --model '{tiny_run}' --data held_out.npy --num-images 20 --out o") == 0
+    )
     result = json.loads(capsys.readouterr().out)
     assert result.keys() >= {"bits_per_dim", "standard_error", "prior", "rate", "distortion"}
     assert result["num_images"] == 20 and 0 < result["standard_error"] < result["bits_per_dim"]
@@ -83,7 +91,7 @@ def test_evaluate_prints_one_json_object(tiny_run, capsys):
 def test_a_dry_run_estimates_and_leaves_room_for_the_real_one(capsys):
     assert command(f"train --dry-run --out run --max-steps 3 {TINY_FLAGS}") == 0
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("4,096 images", "s a step", "GB"))
+    assert all(word in printed for word in ("3,968 images", "s a step", "GB"))
     assert sorted(os.listdir("run")) == ["data.png", "plan.txt"]
     assert command(f"train --out run --max-steps 3 {TINY_FLAGS}") == 0
 
@@ -97,7 +105,7 @@ def test_an_interrupted_sampling_run_keeps_its_finished_images(tiny_run, monkeyp
         return generate(self, indices, watch)
 
     monkeypatch.setattr(Request, "generate", until_the_third_batch)
-    assert command(f"sample --model {tiny_run} --out out --steps 2 --batch-size 2") == 130
+    assert command(f"sample --model '{tiny_run}' --out out --steps 2 --batch-size 2") == 130
     assert os.listdir("out") == ["images"] and len(os.listdir("out/images")) == 4
 
 
@@ -110,10 +118,10 @@ def test_the_newest_run_is_the_default(tiny_run, capsys):
 
 def test_nothing_is_overwritten(tiny_run, capsys, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda layout: "same-second")
-    assert [command(f"sample --model {tiny_run} --steps 1") for _ in range(2)] == [0, 0]
+    assert [command(f"sample --model '{tiny_run}' --steps 1") for _ in range(2)] == [0, 0]
     assert sorted(os.listdir("samples")) == ["same-second", "same-second_2"]
     Path("mine.txt").write_text("precious")
-    for line in ("train", f"sample --model {tiny_run}", f"export --model {tiny_run}"):
+    for line in ("train", f"sample --model '{tiny_run}'", f"export --model '{tiny_run}'"):
         for out in ("samples", "mine.txt"):
             assert "already exists" in refusal(capsys, f"{line} --out {out}")
     assert Path("mine.txt").read_text() == "precious"
@@ -146,6 +154,12 @@ def test_nothing_is_overwritten(tiny_run, capsys, monkeypatch):
         ("train --max-minutes 0", "--max-minutes"),
         ("train --image-size 5000", "from 1 to 2048"),
         ("train --width 1024 --multipliers 4,4,4 --blocks 8", "over the limit"),
+        ("train --minutes 0", "--minutes"),
+        ("train --minutes 1 --max-steps 5", "not both"),
+        ("train --hold-out 4096", "from 0 to 4095"),
+        ("train --optimizer sgd", "muon"),
+        ("sample --model RUN --strength 0.5", "--edit"),
+        ("sample --model RUN --edit a.png --strength 2", "--strength"),
         ("train --resume", "train one first"),
         ("train --resume nowhere", "nowhere"),
         ("train --predict x0 --loss vlb", "--predict v"),
@@ -173,12 +187,12 @@ def test_nothing_is_overwritten(tiny_run, capsys, monkeypatch):
 def test_a_mistake_gives_one_line_and_leaves_nothing(tiny_run, capsys, line, cause):
     np.savez("foreign.npz", x=1)
     np.save("wrong.npy", np.zeros((2, 1, 8, 8)))
-    assert cause in refusal(capsys, line.replace("RUN", str(tiny_run)))
+    assert cause in refusal(capsys, line.replace("RUN", f"'{tiny_run}'"))
     assert sorted(os.listdir()) == ["foreign.npz", "wrong.npy"]
 
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):
-    monkeypatch.setattr("ddpm_np.jobs.check.cpu_cases", lambda: list(all_cases())[:4])
+    monkeypatch.setattr(import_module("ddpm_np.app.check"), "NETWORKS", {"one": ONE_LEVEL})
     assert command("check --device cpu") == 0 and "BLAS" in capsys.readouterr().out
     monkeypatch.setattr(CpuOps, "pixel_sums", lambda self, x: x.sum(axis=(0, 1)) * 1.001)
     assert command("check --device cpu") == 1 and "FAILED" in capsys.readouterr().out

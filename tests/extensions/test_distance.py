@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+import ddpm_np
+from ddpm_np.extensions.distance import distances
+from tests.helpers import blobs, command
+
+CLOTHES = ddpm_np.load_data().images
+REAL, OTHERS = CLOTHES[:900].repeat(3, axis=3), CLOTHES[900:1350].repeat(3, axis=3)
+FAULTS = {
+    "blur": lambda x: [Image.fromarray(image).filter(ImageFilter.GaussianBlur(0.6)) for image in x],
+    "grain": lambda x: x + np.random.default_rng(0).normal(0, 6, x.shape),
+    "tint": lambda x: x + np.array([12, 0, 0]),
+    "collapse": lambda x: x[np.arange(len(x)) % 10],
+}
+
+
+def test_real_images_get_about_the_real_distance():
+    found = distances(OTHERS, REAL)
+    assert found["sample_distance"] == pytest.approx(found["real_distance"], rel=0.35)  # noise
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_notices(fault):
+    found = distances(np.clip(FAULTS[fault](OTHERS), 0, 255).astype(np.uint8), REAL)
+    assert found["sample_distance"] > 1.7 * found["real_distance"]
+
+
+def test_the_command_takes_an_archive_or_a_folder_with_or_without_a_model(tiny_run, capsys):
+    np.save("real.npy", blobs(60, seed=1))
+    ddpm_np.sample(tiny_run, out="made", num_samples=20, steps=3)
+    results = []
+    for flags in ("made/samples.npz", "made/images", f"made --model '{tiny_run}'"):
+        assert command(f"evaluate --data real.npy --samples {flags}") == 0
+        results.append(json.loads(capsys.readouterr().out))
+    assert results[0] == results[1] and results[0].items() < results[2].items()
+    assert results[0]["sample_distance"] > results[0]["real_distance"] > 0
+    assert "bits_per_dim" in results[2]
