@@ -24,13 +24,11 @@ import numpy as np
 from PIL import Image
 
 import ddpm_np
+from ddpm_np.app.pace import trainer
+from ddpm_np.app.start import new_run
 from ddpm_np.io import progress
 from ddpm_np.io.checkpoint import VECTORS, load_checkpoint, save_checkpoint
-from ddpm_np.jobs.start import new_start, starting_state
-from ddpm_np.jobs.steps import steps_of
 from ddpm_np.nn.unet import UNet
-from ddpm_np.ops.device import select_ops
-from ddpm_np.processes import make_network
 
 Call = Callable[[], object]
 
@@ -124,20 +122,19 @@ def extensions() -> None:
         "A class": (classes, {}),
         "Guidance": (classes, {"guidance": 3}),
         "Inpainting": (plain, {"inpaint": image, "mask": np.eye(28)}),
+        "Editing": (plain, {"edit": image}),
         "Upscaling": (plain, {"upscale": image[::4, ::4]}),
     }
     compare({name: partial(m.sample, steps=15, **how) for name, (m, how) in requests.items()})
 
     recipes = {"training": {}, "`--loss hybrid`": {"loss": "hybrid"}}
-    recipes["`--conditional`"] = {"conditional": True}
+    recipes |= {"`--conditional`": {"conditional": True}, "Muon": {"optimizer": "muon"}}
     compare({name: training_step(options) for name, options in recipes.items()}, rounds=50)
 
 
 def training_step(options: dict[str, object]) -> Call:
-    start = new_start(None, options)
-    network = make_network(start.header.plan.unet, select_ops("cpu"))
-    steps = steps_of(start, network, starting_state(start, network), start.header.plan.recipe)
-    return partial(next, steps)
+    run, backend = new_run(None, options), ddpm_np.select_backend("cpu")
+    return partial(next, trainer(run, backend)(run.first_state(backend), run.plan.recipe))
 
 
 def output() -> None:

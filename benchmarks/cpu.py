@@ -11,14 +11,9 @@ Adam and the EMA on both sides, and a sampling step includes the sampler.
 import argparse
 import os
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 for setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can halve NumPy's speed
@@ -32,104 +27,27 @@ import numpy as np
 import torch
 
 from benchmarks.peer import Peer
+from benchmarks.workloads import HEADLINE, WIDE, WORKS, Steps, count_for, our_steps, seconds
+from ddpm_np.app.check import describe_machine
 from ddpm_np.io.machine import available_cores
-from ddpm_np.jobs.check import describe_machine
-from ddpm_np.model import Model
-from ddpm_np.ops.device import select_ops
-from ddpm_np.presets import Plan, make_plan
-from ddpm_np.processes import make_network
-from ddpm_np.request import Request
-from ddpm_np.rng import Random
-from ddpm_np.sampling import ancestral
-from ddpm_np.training import State, train_steps
-
-Step = Callable[[], object]
+from ddpm_np.io.settings import Plan
 
 
-class Case(NamedTuple):
-    preset: str
-    shape: tuple[int, int, int]
-    work: str
-    batch: int
-    head_size: int | None = None  # with one, attention has many heads, and is on level 1 too
-    threads: int | None = None
-
-    def plan(self) -> Plan:
-        plan = make_plan(self.preset, self.shape, {"batch_size": self.batch, "max_steps": 10**6})
-        heads = {"attention_head_dim": self.head_size, "attention_levels": (1,)}
-        return replace(plan, unet=replace(plan.unet, **heads)) if self.head_size else plan
-
-    def __str__(self) -> str:
-        heads = f", heads of {self.head_size}" if self.head_size else ""
-        threads = ", one thread" if self.threads else ""
-        network = f"`{self.preset}`{heads}{threads}"
-        return f"{network} | {'x'.join(map(str, self.shape))} | {self.work} | {self.batch}"
-
-
-GREY, COLOUR, WORKS = (28, 28, 1), (32, 32, 3), ("sampling", "training")
-HEADLINE = [
-    Case("cifar10", COLOUR, "training", 128),
-    Case("cifar10", COLOUR, "sampling", 32),
-    Case("cifar10", COLOUR, "sampling", 1),
-    Case("small", GREY, "training", 20),
-    Case("small", GREY, "sampling", 16),
-]
-WIDE = [
-    *(Case("small", GREY, work, batch) for work in WORKS for batch in (1, 3, 17, 256)),
-    *(Case("small", shape, work, 17) for shape in ((48, 48, 3), (64, 64, 1)) for work in WORKS),
-    *(Case("small", (24, 40, 3), work, 17) for work in WORKS),
-    *(Case("small", (256, 256, 3), work, 3) for work in WORKS),
-    *(Case("small", COLOUR, work, 17, head_size=8) for work in WORKS),
-    *(Case("small", GREY, work, 17, threads=1) for work in WORKS),
-    *(Case("cifar10", COLOUR, "training", batch) for batch in (1, 3)),
-    *(Case("cifar10", COLOUR, "sampling", batch) for batch in (3, 17)),
-    *(Case("cifar10", shape, "sampling", 3) for shape in ((64, 64, 3), (24, 40, 1))),
-    *(Case("cifar10", COLOUR, work, 4, head_size=8) for work in WORKS),
-    Case("cifar10", COLOUR, "sampling", 3, threads=1),
-    Case("lsun256", (256, 256, 3), "sampling", 1),
-]
-
-
-def seconds(step: Step, at_least: float = 1) -> float:
-    time.sleep(0.25)  # the other side's idle threads spin for a while
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < at_least or not calls:
-        step()
-        calls += 1
-    return elapsed / calls
-
-
-def our_step(plan: Plan, work: str, images: np.ndarray, threads: int) -> Step:
-    network = make_network(plan.unet, select_ops("cpu", threads))
-    params, abar = network.layout.initial(0), plan.diffusion.alpha_bars()
-    if work == "training":
-        steps = train_steps(network, State.starting_at(params), images, abar, plan.recipe)
-        return partial(next, steps)
-    model, indices = Model(network, plan.diffusion, params), range(len(images))
-    denoise, random = (
-        Request(model, len(images)).denoiser(indices),
-        Random.for_images(np, 0, indices),
-    )
-
-    def noise(t: int) -> np.ndarray:
-        return random.fork(t).normal(*images.shape[1:])
-
-    x, times = noise(0), cycle(range(500, 400, -1))
-    return lambda: next(ancestral(denoise, x, model.abar, [t := next(times), t - 1], noise))
-
-
-def peer_step(peer: Peer, work: str, images: np.ndarray, micro_batch: int) -> Step:
+def peer_steps(peer: Peer, work: str, images: np.ndarray, micro_batch: int) -> Steps:
+    step = partial(peer.train_step, peer.images(images), micro_batch)
     if work == "sampling":
-        return partial(peer.sample_step, peer.images(images), 500, micro_batch)
-    return partial(peer.train_step, peer.images(images), micro_batch)
+        step = partial(peer.sample_step, peer.images(images), 500, micro_batch)
+    return lambda count: [step() for _ in range(count)]
 
 
-def best_peer_step(
+def best_peer_steps(
     plan: Plan, work: str, images: np.ndarray, args: argparse.Namespace
-) -> tuple[Step, str]:
+) -> tuple[Steps, str]:
     def trial(peer: Peer, micro_batch: int) -> float:
-        peer_step(peer, work, images[:micro_batch], micro_batch)()  # warm up, or compile
-        return seconds(peer_step(peer, work, images[:32], micro_batch), 0.5)
+        peer_steps(peer, work, images[:micro_batch], micro_batch)(1)  # warm up, or compile
+        steps = peer_steps(peer, work, images[:32], micro_batch)
+        once = seconds(steps, 1)
+        return once if once > 0.5 else seconds(steps, round(1 / once))
 
     autocast = torch.bfloat16 if args.bfloat16 else None
     peers = {"eager": Peer(plan.unet, autocast=autocast)}
@@ -140,7 +58,7 @@ def best_peer_step(
         torch.compiler.reset()
         peers["compiled"] = Peer(plan.unet, autocast=autocast, compiled=True)
         mode = min(peers, key=lambda mode: trial(peers[mode], micro_batch))
-    return peer_step(peers[mode], work, images, micro_batch), f"{mode}, {micro_batch} at a time"
+    return peer_steps(peers[mode], work, images, micro_batch), f"{mode}, {micro_batch} at a time"
 
 
 def main() -> None:
@@ -163,11 +81,10 @@ def main() -> None:
             continue
         plan, threads = case.plan(), case.threads or args.threads
         torch.set_num_threads(threads)
-        images = np.random.default_rng(0).integers(256, size=(case.batch, *case.shape), dtype="u1")
-        theirs, setup = best_peer_step(plan, case.work, images, args)
-        ours = our_step(plan, case.work, images, threads)
-        ours()
-        rounds = [(seconds(ours), seconds(theirs)) for _ in range(args.rounds)]
+        theirs, setup = best_peer_steps(plan, case.work, case.images(), args)
+        ours = our_steps(case, threads)
+        count = count_for(ours, 1)
+        rounds = [(seconds(ours, count), seconds(theirs, count)) for _ in range(args.rounds)]
         our_ms, their_ms = (1000 * median(side) / case.batch for side in zip(*rounds, strict=True))
         ratio = median(their_time / our_time for our_time, their_time in rounds)
         print(f"| {case} | {our_ms:.4g} | {their_ms:.4g} | {ratio:.2f}x | {setup} |", flush=True)

@@ -15,7 +15,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,17 +27,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import numpy as np
 
-from ddpm_np.checks.gpu import describe_gpu
+from ddpm_np.app.check import describe_machine
+from ddpm_np.app.device import find_cupy, select_backend
+from ddpm_np.app.model import Model, as_eps
+from ddpm_np.app.presets import make_plan
+from ddpm_np.backends.gpu.card import FastGpu, PlainGpu
+from ddpm_np.backends.gpu.graphs import first_line
 from ddpm_np.io.errors import UserError
-from ddpm_np.jobs.check import describe_machine
-from ddpm_np.model import Model
-from ddpm_np.nn.network import Network
-from ddpm_np.ops.device import find_cupy, gpu_ops
-from ddpm_np.ops.gpu.fast import FastOps
-from ddpm_np.ops.gpu.plain import PlainOps, first_line
-from ddpm_np.ops.reference import Ops
-from ddpm_np.presets import Plan, make_plan
-from ddpm_np.training import State, train_steps
+from ddpm_np.io.settings import Plan
+from ddpm_np.nn.operations import Ops
+from ddpm_np.nn.unet import UNet
+from ddpm_np.training import State, draw_batch, loss_and_gradient, train_steps
 
 SHAPES = {"cifar10": (32, 32, 3), "small": (28, 28, 1)}
 TORCH_DEVICE = "cuda"
@@ -80,45 +81,60 @@ def seconds_per_step(steps: Steps, seconds: float) -> float:
 # ---- Our side
 
 
-def our_steps(ops: Ops, case: Case) -> Steps:
+def our_backend(cupy: Any, contender: str) -> PlainGpu:
+    return FastGpu(cupy, "fp16") if contender == FAST else PlainGpu(cupy)
+
+
+def our_steps(backend: PlainGpu, case: Case) -> Steps:
     plan = case.plan()
-    network = Network(plan.unet, ops)
-    params = ops.xp.asarray(network.layout.initial(0))
+    unet, diffusion, recipe = UNet(plan.unet), plan.diffusion, plan.recipe
+    params = backend.to_device(unet.layout.initial(0))
     if case.work == "sampling":
-        model = Model(network, plan.diffusion, params)
+        model = Model(plan.unet, diffusion, params, backend)
         return lambda count: model.sample(case.batch, steps=count, batch_size=case.batch)
-    abar = plan.diffusion.alpha_bars()
-    reports = train_steps(network, State.starting_at(params), case.images(), abar, plan.recipe)
+    network, abar = as_eps(unet, diffusion, backend), backend.to_device(diffusion.alpha_bars())
+    gradient = backend.gradient(unet, partial(loss_and_gradient, network, abar))
+    draw = partial(draw_batch, case.images(), diffusion.timesteps, recipe)
+    reports = train_steps(draw, gradient, State.starting_at(params), recipe, backend.descend)
     return lambda count: float(deque(islice(reports, count), maxlen=1)[0].loss)
 
 
 def profile(cupy: Any, contender: str, case: Case) -> list[tuple[str, int, float]]:
     """One step launched directly: by kernel for the fast tier, by operation for the plain one."""
-    ops: Any = FastOps(cupy, graphs=False) if contender == FAST else PlainOps(cupy)
-    steps, spans = our_steps(ops, case), []
-    steps(1)
-    filler = cupy.ones((FILLER_SIDE, FILLER_SIDE), np.float32)
+    backend: Any = our_backend(cupy, contender)
+    backend.recorded = lambda function: function
+    filler, spans, inside = cupy.ones((FILLER_SIDE, FILLER_SIDE), np.float32), [], []
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **keywords: Any) -> Any:
+            if inside:  # a convolution calls `dense`, which would then count twice
+                return function(*args, **keywords)
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             cupy.matmul(filler, filler)  # an idle card would count Python's time too
             start.record()
-            result = function(*args, **keywords)
-            end.record()
-            spans.append((name, start, end))
-            return result
+            inside.append(name)
+            try:
+                return function(*args, **keywords)
+            finally:
+                inside.pop()
+                end.record()
+                spans.append((name, start, end))
 
         return call
 
     if contender == FAST:
-        get = ops.kernels.get
+        ops, get = backend.ops, backend.ops.kernels.get
         ops.kernels.get = lambda file, name, *a, **k: timed(name, get(file, name, *a, **k))
         ops.blas.matmul_into = timed("cuBLAS", ops.blas.matmul_into)
     else:
-        layers = "dense", "conv", "group_norm", "attention", "concatenate"
-        for name in (*layers, *(f"{layer}_backward" for layer in layers), "elementwise"):
+        ops, begin = Ops(), backend.begin
+        for name in (name for name in vars(Ops) if not name.startswith("_")):
             setattr(ops, name, timed(name, getattr(ops, name)))
+        backend.begin = lambda *args: replace(begin(*args), ops=ops)
+        backend.descend = timed("descend", backend.descend)
+    steps = our_steps(backend, case)
+    steps(1)
+    spans.clear()
     steps(1)
     cupy.cuda.runtime.deviceSynchronize()
     calls, totals = Counter(name for name, _, _ in spans), Counter()
@@ -131,8 +147,7 @@ def measure_ours(contender: str, case: Case, seconds: float, wait: Callable[[], 
     cupy = find_cupy()
     cupy.get_default_memory_pool().free_all_blocks()
     free = cupy.cuda.runtime.memGetInfo()[0]
-    ops = FastOps(cupy) if contender == FAST else PlainOps(cupy)
-    steps = our_steps(ops, case)
+    steps = our_steps(our_backend(cupy, contender), case)
     steps(3)
     wait()
     result = Result(seconds_per_step(steps, seconds), free - cupy.cuda.runtime.memGetInfo()[0])
@@ -261,8 +276,8 @@ def main() -> None:
     args = parser.parse_args()
     deadline = started + 60 * args.max_minutes
     try:
-        print(f"{describe_machine()}\n{describe_gpu(find_cupy())}")
-        print(f"The start-up comparison chooses: {gpu_ops().name}\n")
+        print(describe_machine(find_cupy()))
+        print(f"The start-up comparison chooses: {select_backend('gpu').name}\n")
     except UserError as error:
         sys.exit(f"error: {error}")
     find_cupy().get_default_memory_pool().free_all_blocks()

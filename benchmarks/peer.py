@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from diffusers import UNet2DModel
 
-from ddpm_np.io.diffusers_config import unet_to_json
+from ddpm_np.io.diffusers import unet_to_json
 from ddpm_np.io.settings import Diffusion
 from ddpm_np.nn.config import UNetConfig
 

@@ -1,86 +1,91 @@
-"""Score samples against held-out Fashion-MNIST. Lower is better. Needs the `peers` extra.
+"""Score models on held-out images. Needs the `peers` extra, and downloads microsoft/resnet-50.
 
-    python sample.py --steps 50 --num-samples 1000 --out samples/scored
-    python benchmarks/quality.py samples/scored/samples.npz
+    python benchmarks/quality.py --data fashion-mnist runs/mine runs/mine/snapshot_*.npz
 
-The score is the Frechet distance to the 10,000 test images, in the features of a small classifier
-trained on the 60,000 training images. The classifier is trained on first use, and kept.
+For each model: the squared error in v at fixed noise; the spread and the bias of its samples' mean
+colour; their Frechet distance in ResNet-50's features; and our own `sample_distance`. With several
+models it ends with the rank correlation of the last two. Files of `--samples` get no error.
 """
 
 import argparse
-import gzip
+import sys
+from functools import cache
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import numpy as np
 import torch
-from torch import nn
+from transformers import ResNetModel
 
-DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # apt install dataset-fashion-mnist
-CLASSIFIER = Path(__file__).parent / "classifier.npz"
+import ddpm_np
+from ddpm_np.extensions.distance import distances
+from ddpm_np.forward import from_pixels, q_sample
 
-
-def read_split(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
-    images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-    labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-    pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28, 1)
-    return pixels, np.frombuffer(labels, np.uint8, offset=8)
+LOG_SNRS = (-4, -2, 0, 2, 4)
 
 
-def as_input(images: np.ndarray) -> torch.Tensor:
-    return torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1
+@cache
+def resnet() -> ResNetModel:
+    return ResNetModel.from_pretrained("microsoft/resnet-50").eval()
 
 
-def classifier(folder: Path) -> nn.Sequential:
-    torch.manual_seed(0)
-    net = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
-    )
-    if not CLASSIFIER.exists():
-        images, labels = read_split(folder, "train")
-        x, y = as_input(images), torch.tensor(labels).long()
-        adam = torch.optim.Adam(net.parameters())
-        for lr in (2e-3, 2e-3, 3e-4):
-            adam.param_groups[0]["lr"] = lr
-            for batch in torch.randperm(len(x)).split(128):
-                adam.zero_grad()
-                nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
-                adam.step()
-        np.savez(CLASSIFIER, **{name: value.numpy() for name, value in net.state_dict().items()})
-    net.load_state_dict({name: torch.tensor(value) for name, value in np.load(CLASSIFIER).items()})
-    return net.requires_grad_(False)
+@torch.no_grad()
+def features(images: np.ndarray) -> np.ndarray:
+    x = torch.tensor(images).permute(0, 3, 1, 2).expand(-1, 3, -1, -1) / 255
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    x = (torch.nn.functional.interpolate(x, size=64, mode="bilinear") - mean) / std
+    return torch.cat([resnet()(part).pooler_output.flatten(1) for part in x.split(100)]).numpy()
 
 
 def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
-    cov_a, cov_b = np.cov(a.T), np.cov(b.T)
-    shared = np.sqrt(np.linalg.eigvals(cov_a @ cov_b).real.clip(0)).sum()
-    return float(((a.mean(0) - b.mean(0)) ** 2).sum() + np.trace(cov_a + cov_b) - 2 * shared)
+    """With fewer images than features, the root of the covariances' product is a small SVD."""
+    A, B = ((x - x.mean(axis=0)) / np.sqrt(len(x) - 1) for x in (a, b))
+    shared = np.linalg.svd(A @ B.T, compute_uv=False).sum()
+    return float(((a.mean(0) - b.mean(0)) ** 2).sum() + (A * A).sum() + (B * B).sum() - 2 * shared)
+
+
+def error_in_v(model: ddpm_np.Model, images: np.ndarray) -> float:
+    """100 times the geometric mean over LOG_SNRS. It compares models of any schedule."""
+    x_0, abar, errors = from_pixels(images), np.array(model.abar), []
+    eps = np.random.default_rng(0).standard_normal(x_0.shape)
+    for log_snr in LOG_SNRS:
+        t = abs(abar - 1 / (1 + np.exp(-log_snr))).argmin()
+        x_t, times = q_sample(x_0, eps, abar[t]), np.full(len(x_0), t)
+        guess = model.map(model.network.forward, x_t, times, model.labels(None, len(x_0)))
+        errors.append(np.mean((guess[..., : eps.shape[-1]] - eps) ** 2) / abar[t])
+    return 100 * float(np.exp(np.mean(np.log(errors))))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("samples", nargs="+", help="samples.npz files")
-    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="the gzipped IDX files")
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--data", required=True, help="its test split, if it has one")
+    parser.add_argument("--samples", nargs="*", default=[], help="files of samples, made already")
+    parser.add_argument("--count", type=int, default=500, help="samples of each model")
     args = parser.parse_args()
-
-    net = classifier(args.data)
-    held_out, labels = read_split(args.data, "t10k")
-    accuracy = (net(as_input(held_out)).argmax(1).numpy() == labels).mean()
-    print(f"the classifier's test accuracy: {accuracy:.1%}")
-
-    def features(images: np.ndarray) -> np.ndarray:
-        return net[:-1](as_input(images)).double().numpy()
-
-    sets = {path: np.load(path)["arr_0"] for path in args.samples}
-    sets["as many real images"] = read_split(args.data, "train")[0][: len(sets[args.samples[0]])]
-    target = features(held_out)
-    for name, images in sets.items():
-        print(f"{frechet_distance(features(images), target):7.2f}  {name}")
-    for path in args.samples:
-        if (asked := np.load(path).get("arr_1")) is not None:  # from a conditional model
-            agreed = (net(as_input(sets[path])).argmax(1).numpy() == asked).mean()
-            print(f"{agreed:7.1%}  of {path} are of the class that was asked for")
+    real = ddpm_np.load_data(args.data, split="test").images[:1000]
+    target, colours, scores = features(real), real.mean(axis=(1, 2)), []
+    print("| Model | Error | Spread | Bias | ResNet | sample_distance | real_distance |")
+    print("|---|---|---|---|---|---|---|")
+    for name in (*args.models, *args.samples):
+        if name in args.models:
+            model = ddpm_np.load(name)
+            error = f"{error_in_v(model, real[:256]):.2f}"
+            samples = model.sample(args.count, steps=20, sampler="dpm++")
+        else:
+            error, samples = "", ddpm_np.load_data(name, channels=real.shape[3]).images
+        found = samples.mean(axis=(1, 2))
+        spread = (found.std(axis=0) / colours.std(axis=0)).mean()
+        bias = abs(found.mean(axis=0) - colours.mean(axis=0)).max()
+        theirs = frechet_distance(features(samples), target)
+        ours, floor = distances(samples, real).values()
+        scores.append((theirs, ours))
+        figures = f"{spread:.2f} | {bias:.1f} | {theirs:.1f} | {ours:.1f} | {floor:.1f}"
+        print(f"| {name} | {error} | {figures} |", flush=True)
+    if len(scores) > 2:
+        ranks = np.argsort(np.argsort(scores, axis=0), axis=0)
+        print(f"\nRank correlation over {len(scores)}: {np.corrcoef(ranks.T)[0, 1]:.2f}")
 
 
 if __name__ == "__main__":
