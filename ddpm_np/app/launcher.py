@@ -97,8 +97,8 @@ def deferred_signals() -> Iterator[list[int]]:
         caught.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # others get no signals
-    usual = signal.SIG_DFL, signal.default_int_handler  # not ignored by nohup, nor the program's
-    numbers = [n for n in ENDING_SIGNALS if in_main_thread and signal.getsignal(n) in usual]
+    fatal = {n for n in ENDING_SIGNALS if signal.getsignal(n) == signal.SIG_DFL}  # not under nohup
+    numbers = fatal | {signal.SIGINT, signal.SIGTERM} if in_main_thread else set()
     before = {number: signal.signal(number, catch) for number in numbers}
     try:
         yield caught

@@ -48,6 +48,7 @@ def run_with_fault(line, function, call, fault):
     program = f"""
 import os, signal, sys, numpy, ddpm_np.training as training, ddpm_np.app.journal as run
 from ddpm_np.app.main import main
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 run.SAVING_SHARE = 1e-9  # no saves by the clock
 real, calls = {function}, []
 def faulty(*args, **options):

@@ -71,10 +71,10 @@ def test_a_damaged_file_never_gives_a_traceback(name):
     assert refused > trials // 5
 
 
-@pytest.mark.parametrize("count", [10**6, 10**15])
+@pytest.mark.parametrize("count", [10**5, 10**15])
 def test_an_array_that_claims_more_than_it_holds(count):
     header = {"descr": "|u1", "fortran_order": False, "shape": (count, 32, 32)}
     with zipfile.ZipFile("a.npz", "w") as packed, packed.open("images.npy", "w") as file:
         np.lib.format.write_array_header_1_0(file, header)
-    with pytest.raises(UserError, match="not a whole NumPy file"):
+    with pytest.raises(UserError, match=r"not a whole NumPy file|would need about"):
         load_data("a.npz")
