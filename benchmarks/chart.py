@@ -14,7 +14,9 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 table = (DOCS / "performance.md").read_text().split("\n| Network")[1].split("\n\n")[0]
 rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]
 bottom = 40 + ROW * len(rows)
-shapes = [text(10, 22, "Speed as a multiple of diffusers on PyTorch, in float32 on two CPU cores")]
+shapes = [
+    text(10, 22, "Speed as a multiple of diffusers on eager PyTorch, in float32 on two CPU cores")
+]
 for y, row in zip(range(40, bottom, ROW), rows, strict=True):
     network, _, work, batch, _, _, speed_up, *_ = row
     width = UNIT * float(speed_up.rstrip("x"))
