@@ -97,9 +97,7 @@ def data() -> None:
 def models() -> None:
     paper = run("paper", preset="cifar10")
     header, vectors = load_checkpoint(Path(paper, "checkpoint.npz"), *VECTORS)
-    save = partial(
-        save_checkpoint, Path("copy.npz"), header, UNet(header.plan.unet).layout, vectors
-    )
+    save = partial(save_checkpoint, Path("copy.npz"), header, UNet(header.unet).layout, vectors)
     report("The paper's network: saving a checkpoint", save)
     report("The paper's network: `load` from a checkpoint", partial(ddpm_np.load, paper), 3)
     report("The paper's network: `load` from diffusers", partial(ddpm_np.load, paper_folder()), 3)
@@ -133,8 +131,10 @@ def extensions() -> None:
 
 
 def training_step(options: dict[str, object]) -> Call:
-    run, backend = new_run(None, options), ddpm_np.select_backend("cpu")
-    return partial(next, trainer(run, backend)(run.first_state(backend), run.plan.recipe))
+    run = new_run(None, options)
+    run.backend = ddpm_np.select_backend("cpu")
+    run.start()
+    return partial(next, trainer(run)(run.state, run.plan.recipe))
 
 
 def output() -> None:

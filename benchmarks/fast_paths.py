@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmarks.workloads import COLOUR, GREY, Case, count_for, our_steps, seconds
 from ddpm_np.backends import guest, threads
 from ddpm_np.backends.backend import Backend
-from ddpm_np.backends.cpu import convolution, fast_cpu, group_norm, host, products
+from ddpm_np.backends.cpu import convolution, fast_cpu, group_norm, products
 from ddpm_np.io.machine import available_cores
 from ddpm_np.nn.operations import Ops
 
@@ -42,13 +42,16 @@ PATHS = {  # what switches it off, and the cases that it is there for
     ),
     "Bands of a large map": ([(convolution, "BLOCK", 2**40)], [LARGE_MAP]),
     "Attention in blocks": (plain("attention"), [PAPER._replace(head_size=8)]),
-    "Merged attention layers": ([(host, "folded", dict)], [PAPER._replace(batch=8, threads=None)]),
+    "Merged attention layers": (
+        [(fast_cpu, "folded", dict)],
+        [PAPER._replace(batch=8, threads=None)],
+    ),
     "Keeping freed memory": (
         [(guest, "keeping_freed_memory", nullcontext)],
         [Case("cifar10", COLOUR, "training", 8)],
     ),
     "Processes for small networks": (
-        [(host.CpuBackend, "run_shares", Backend.run_shares)],
+        [(fast_cpu.CpuBackend, "run_shares", Backend.run_shares)],
         [Case("small", GREY, "training", 20), Case("small", GREY, "sampling", 16)],
     ),
     "Idle cores helping inside an image": (
@@ -56,7 +59,7 @@ PATHS = {  # what switches it off, and the cases that it is there for
         [Case("cifar10", COLOUR, "sampling", 1)],
     ),
     "Adam in parts": (
-        [(host.CpuBackend, "descend", Backend.descend)],
+        [(fast_cpu.CpuBackend, "descend", Backend.descend)],
         [Case("cifar10", COLOUR, "training", 1)],
     ),
 }

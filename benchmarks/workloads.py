@@ -72,8 +72,9 @@ def our_steps(case: Case, threads: int) -> Steps:
         model = Model(plan.unet, plan.diffusion, UNet(plan.unet).layout.initial(0), backend)
         return lambda count: model.sample(case.batch, steps=count)
     run = new_run(case.images(), {"hold_out": 0, "image_size": case.shape[:2]})
-    run.header = replace(run.header, plan=plan)
-    reports = trainer(run, backend)(run.first_state(backend), plan.recipe)
+    run.plan, run.backend = plan, backend
+    run.start()
+    reports = trainer(run)(run.state, plan.recipe)
 
     def steps(count: int) -> None:
         with working():

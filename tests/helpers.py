@@ -12,7 +12,7 @@ import pytest
 from ddpm_np.app.main import main
 from ddpm_np.app.model import Model, as_eps
 from ddpm_np.app.route import SAMPLERS
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.forward import eps_from_x_0, from_pixels
 from ddpm_np.io.settings import Diffusion
 from ddpm_np.nn.unet import UNet

@@ -6,7 +6,7 @@ import pytest
 
 from ddpm_np.app.route import SAMPLERS, SPACINGS
 from ddpm_np.backends.backend import Backend
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.extensions.ddim import ddim
 from ddpm_np.extensions.targets import TARGETS
 from ddpm_np.forward import from_pixels

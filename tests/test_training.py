@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -59,7 +57,7 @@ def test_what_a_batch_holds(flip):
 
 
 def test_a_run_is_repeatable_and_follows_its_seed(monkeypatch):
-    monkeypatch.setattr("ddpm_np.backends.cpu.host.LEAST_VALUES", 1)
+    monkeypatch.setattr("ddpm_np.backends.cpu.fast_cpu.LEAST_VALUES", 1)
     options = TINY | {"max_steps": 3, "threads": 2, "dropout": 0.1}
     a, b, other = (ddpm_np.train(blobs(3), seed=seed, **options).params for seed in (0, 0, 1))
     assert (a == b).all() and (a != other).any()
@@ -78,10 +76,8 @@ def test_fine_tuning_starts_from_the_model_and_learns(tiny_run, tmp_path):
     data = blobs(64, size=(16, 16), channels=3)  # brought to the model's size and channels
     barely = ddpm_np.train(data, init=tiny_run, out="barely", max_steps=1, lr=1e-9)
     np.testing.assert_allclose(barely.params, start.params, atol=1e-6)
-    plans = [
-        load_checkpoint(run / "checkpoint.npz")[0].plan for run in (tiny_run, tmp_path / "barely")
-    ]
-    assert replace(plans[1], recipe=plans[0].recipe) == plans[0]
+    plans = [load_checkpoint(run / "checkpoint.npz")[0] for run in (tiny_run, tmp_path / "barely")]
+    assert (plans[1].unet, plans[1].diffusion) == (plans[0].unet, plans[0].diffusion)
 
     before = start.params.copy()
     tuned = ddpm_np.train(blobs(64), init=start, max_steps=40, batch_size=8, threads=1)

@@ -9,19 +9,18 @@ import PIL
 
 from .. import __version__
 from ..backends.agreement import disagreement
-from ..backends.cpu.fast_cpu import CpuOps
-from ..backends.cpu.host import CpuBackend
+from ..backends.cpu.fast_cpu import CpuBackend, CpuOps
 from ..backends.gpu.card import FastGpu, PlainGpu
 from ..backends.guest import blas
-from ..io.errors import UserError, keywords_checked, require_int
+from ..io.errors import UserError
 from ..io.machine import available_cores
-from ..io.settings import MAX_SEED
 from ..nn.config import UNetConfig
 from ..nn.gradient_check import gradient_errors
 from ..nn.operations import Ops
 from ..nn.unet import UNet
 from ..rng import Random
-from .device import PRECISIONS, find_cupy, validate_device
+from .device import find_cupy
+from .options import MACHINE, PRECISIONS, SEED, taking
 
 # Between them they have every layer, every size of tile, and work that is cut into pieces.
 NETWORKS = {
@@ -33,37 +32,24 @@ NETWORKS = {
 
 
 def describe_machine(cupy: Any = None) -> str:
-    libraries = [
-        f"{info['internal_api']} {info['version']} ({info.get('architecture', 'kernel unknown')})"
-        for info in blas().info()
-    ]
-    text = (
-        f"ddpm_np {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
-        f"Pillow {PIL.__version__}, {platform.system()} {platform.machine()}\n"
-        f"BLAS: {', '.join(libraries) or 'not identified'}"
-    )
+    text = f"ddpm_np {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
+    text += f"Pillow {PIL.__version__}, {platform.system()} {platform.machine()}\nBLAS:"
+    for info in blas().info() or [{"internal_api": "not", "version": "identified"}]:
+        text += f" {info['internal_api']} {info['version']} {info.get('architecture', '')}"
     if cupy:
         runtime = cupy.cuda.runtime
         card = runtime.getDeviceProperties(runtime.getDevice())
-        text += (
-            f"\nGPU: {card['name'].decode()}, sm_{card['major']}{card['minor']}, "
-            f"{card['totalGlobalMem'] / 2**30:.0f} GiB, CuPy {cupy.__version__}, "
-            f"CUDA runtime {runtime.runtimeGetVersion()}, driver {runtime.driverGetVersion()}"
-        )
+        text += f"\nGPU: {card['name'].decode()}, sm_{card['major']}{card['minor']}, "
+        text += f"{card['totalGlobalMem'] / 2**30:.0f} GiB, CuPy {cupy.__version__}, "
+        text += f"CUDA runtime {runtime.runtimeGetVersion()}, driver {runtime.driverGetVersion()}"
     return text
 
 
-@keywords_checked
+@taking(*MACHINE, SEED)
 def check(
-    device: str = "auto",
-    threads: int | None = None,
-    precision: str | None = None,
-    seed: int = 0,
-    reference: bool = False,
+    device: str = "auto", threads: Any = None, precision: Any = None, seed: int = 0, **plain: bool
 ) -> bool:
     """Test every backward pass and every fast operation, print the errors, and say if all pass."""
-    require_int("--seed", seed, 0, MAX_SEED)
-    validate_device(device, threads, precision)
     try:
         cupy = None if device == "cpu" else find_cupy()
     except UserError as reason:
@@ -74,7 +60,7 @@ def check(
     tests: dict[str, Any] = {"Plain gradients": partial(gradient_error, Ops(), seed)}
     if cupy:
         tests["Plain CuPy"] = lambda config: disagreement(PlainGpu(cupy), config)
-    if not reference:
+    if not plain.get("reference"):
         tests["Fast gradients"] = partial(gradient_error, CpuOps(), seed)
         tests["Fast CPU"] = partial(disagreement, CpuBackend(threads or available_cores()))
         for kind in PRECISIONS:

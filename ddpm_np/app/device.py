@@ -11,23 +11,21 @@ from typing import Any
 from .. import __version__
 from ..backends.agreement import disagreement
 from ..backends.backend import Backend
-from ..backends.cpu.host import CpuBackend
+from ..backends.cpu.fast_cpu import CpuBackend
 from ..backends.gpu.card import FastGpu, PlainGpu
 from ..backends.gpu.graphs import first_line
 from ..backends.ranks import Ranks
-from ..io.errors import UserError, require, require_choice, require_int
+from ..io.errors import UserError, require
 from ..io.machine import available_cores
 from ..io.progress import say
+from .options import MACHINE, taking
 
-DEVICES = ("auto", "gpu", "cpu")
-PRECISIONS = ("fp32", "fp16")
 PLAIN_SWITCH = "DDPM_NP_PLAIN_GPU"  # 1 in the environment is --reference, on a GPU only
-INSTALL = (
-    'pip install "cupy-cuda13x[ctk]>=14", '
-    'or "cupy-cuda12x[ctk]>=14" for a CUDA 12 driver, a P100 or a V100'
-)
+CUDA_12, CUDA_13 = '"cupy-cuda12x[ctk]>=14"', '"cupy-cuda13x[ctk]>=14"'
+INSTALL = f"pip install {CUDA_13}, or {CUDA_12} for a CUDA 12 driver, a P100 or a V100"
 
 
+@taking(*MACHINE)
 def select_backend(
     device: str = "auto",
     threads: int | None = None,
@@ -36,7 +34,6 @@ def select_backend(
     ranks: Ranks | None = None,
 ) -> Backend:
     """Each of several `ranks` gets its share of its machine's cores, or a GPU of its own."""
-    validate_device(device, threads, precision)
     ranks, cupy = ranks or Ranks(), None
     place = platform.node(), getattr(os, "sched_getaffinity", lambda _: None)(0)
     places = ranks.everyones(place)  # a launcher may have bound each rank to its own cores
@@ -68,12 +65,6 @@ def select_backend(
     return backend
 
 
-def validate_device(device: str, threads: int | None, precision: str | None) -> None:
-    require_choice("--device", device, DEVICES)
-    require_choice("--precision", "fp32" if precision is None else precision, PRECISIONS)
-    require_int("--threads", 1 if threads is None else threads, 1, 1024)
-
-
 def agrees(make_fast: Callable[[], Backend], instead: str) -> bool:
     """So an edit to the plain operations takes effect, and an untried BLAS or card is caught."""
     try:
@@ -98,10 +89,8 @@ def find_cupy(local_rank: int | None = None) -> Any:
         if local_rank is not None:  # before anything opens card 0
             cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
         if (card := int(cupy.cuda.Device().compute_capability)) < 75:
-            cure = (
-                f"CUDA 13 has dropped this card (sm_{card}), whatever nvidia-smi says: "
-                'pip uninstall -y cupy-cuda13x && pip install "cupy-cuda12x[ctk]>=14"'
-            )
+            cure = f"CUDA 13 has dropped this card (sm_{card}), whatever nvidia-smi says: "
+            cure += f"pip uninstall -y cupy-cuda13x && pip install {CUDA_12}"
         cache = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
         if not (mark := cache / f"ddpm_np-{__version__}-sm_{card}").exists():
             say("Compiling kernels for this GPU. They are kept, so only the first start is slow")

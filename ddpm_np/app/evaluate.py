@@ -12,55 +12,44 @@ from ..backends.guest import working
 from ..extensions.distance import distances
 from ..extensions.likelihood import Terms, choose_times, measure_terms, rate_distortion, summarise
 from ..io.datasets import load_data
-from ..io.errors import require, require_int
-from ..io.outputs import PathLike, new_folder, require_unused
-from ..io.plots import rate_distortion_chart
+from ..io.errors import require
+from ..io.figures import DARK, chart
+from ..io.outputs import new_folder, require_unused
 from ..io.progress import progress_bar, say
-from ..io.settings import LARGENESS, MAX_SEED
+from ..io.settings import LARGENESS
 from ..rng import Random
 from .load import Source, load
 from .memory import require_room
 from .model import Model
+from .options import EVALUATION, MACHINE, MODEL, SEED, only, taking
 from .request import GIVES_NAN, batches
 from .route import choose_variance, clip_within
 
 
-def evaluate(
-    model: Source = None,
-    data: Any = None,
-    *,
-    out: PathLike | None = None,
-    samples: Any = None,
-    num_images: int | None = None,
-    variance: str | None = None,
-    exact: bool = False,
-    seed: int = 0,
-    **loading: Any,
-) -> dict[str, Any]:
+@taking(*MODEL, *EVALUATION, *MACHINE, SEED)
+def evaluate(model: Source = None, data: Any = None, **options: Any) -> dict[str, Any]:
     """The variational bound on `data` in bits/dim, and the distance of any `samples` from it."""
+    out, exact, seed = options.get("out"), options.get("exact", False), options.get("seed", 0)
+    samples: Any = options.get("samples")
     require_unused(out)
     require(data is not None, "give --data: images that the model was not trained on")
-    require_int("--seed", seed, 0, MAX_SEED)
-    require_int("--num-images", 1 if num_images is None else num_images, 1, 10**9)
-    loaded = shape = None
-    result: dict[str, Any] = {}
+    loaded, result = None, dict[str, Any]()
     if model is not None or samples is None or any(Path("runs").glob("*/checkpoint.npz")):
-        loaded = load(model, **loading)
-        variance, shape = choose_variance(loaded.diffusion, variance), loaded.image_shape
+        loaded = load(model, ema=options.get("ema"), **only(MACHINE, options))
+        variance = choose_variance(loaded.diffusion, options.get("variance"))
         loaded.labels(None, 1)  # refuse now a model that cannot do without a class
         require_room(loaded.backend, loaded.unet, loaded.full_batch(), training=False)
+    form = (loaded.image_shape[:2], loaded.image_shape[2]) if loaded else ()
     if samples is not None:
-        samples = load_data(samples, *((shape[:2], shape[2]) if shape else ())).images
-        shape = samples.shape[1:]
-    assert shape
-    real = load_data(data, shape[:2], shape[2], "test")
+        samples = load_data(samples, *form).images
+    real = load_data(data, *(form or (samples.shape[1:3], samples.shape[3])), split="test")
     say(real.summary)
     if samples is not None:
         require(len(samples) > 1 and len(real.images) > 3, "a distance needs more images than that")
         result = distances(samples, real.images)
     folder = new_folder(out, "samples")
-    if loaded and variance:
-        images = real.images[:num_images]
+    if loaded:
+        images = real.images[: options.get("num_images")]
         say(f"Evaluating {len(images):,} images, {variance} variance, on the {loaded.backend.name}")
         terms = bound_terms(loaded, images, variance, exact, seed)
         settings = {"num_images": len(images), "variance": variance, "exact": exact}
@@ -68,7 +57,8 @@ def evaluate(
         curve = np.array(rate_distortion(terms, loaded.diffusion.timesteps))
         columns = "t,bits_per_dim,rmse"
         np.savetxt(folder / "rate_distortion.csv", curve, "%.6g", ",", header=columns, comments="")
-        rate_distortion_chart(curve[:, 1], curve[:, 2]).save(folder / "rate_distortion.png")
+        line = "RMSE in grey levels", DARK, curve[:, 1], curve[:, 2]
+        chart("distortion by rate (bits/dim)", [line]).save(folder / "rate_distortion.png")
     (folder / "result.json").write_text(json.dumps(result) + "\n")
     say(f"Wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return result

@@ -9,23 +9,19 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..backends.backend import Backend
 from ..io.checkpoint import FILE_NAME, VECTORS, save_checkpoint
 from ..io.errors import UserError
-from ..io.figures import grid, save_data_picture
+from ..io.figures import grid, loss_chart, save_data_picture
 from ..io.outputs import Table, atomic_write, command_line
-from ..io.plots import loss_chart
 from ..io.progress import say
 from ..nn.unet import UNet
-from ..training import Report, State
+from ..training import Report
 from . import monitor
-from .model import Model
 from .start import Run
 
 MAX_SKIPPED = 20  # overflowing steps in a row that end a run
@@ -38,27 +34,19 @@ class Unsaved(UserError):
     """The state could not be saved, or must not be."""
 
 
-def diverged(step: int) -> Unsaved:
-    return Unsaved(
-        f"training diverged by step {step}, and the last good checkpoint is kept; "
-        "start again with a lower --lr or, on a GPU, try --precision fp32"
-    )
-
-
 class Journal:
-    def __init__(self, folder: Path, run: Run, backend: Backend, state: State) -> None:
-        self.folder, self.run, self.backend, self.state = folder, run, backend, state
+    def __init__(self, run: Run) -> None:
+        self.run, self.folder, self.step = run, run.folder, run.state.step
         self.layout = UNet(run.plan.unet).layout
-        self.log = Table(folder / "log.csv", "step,loss,lr,grad_norm,seconds", state.step)
-        self.measured = Table(folder / "held_out.csv", "step,held_out,train", state.step)
+        self.log = Table(run.folder / "log.csv", "step,loss,lr,grad_norm,seconds", self.step)
+        self.measured = Table(run.folder / "held_out.csv", "step,held_out,train", self.step)
         self.unread: list[tuple[Report, float]] = []
         self.said: set[str] = set()
-        self.step = state.step
-        self.saved_step = state.step if (folder / FILE_NAME).exists() else None
+        self.saved_step = self.step if (run.folder / FILE_NAME).exists() else None
         self.count = monitor.measured_count(run)  # fixed, though --minutes changes the length
         self.loss, self.skipped, self.save_due = math.nan, 0, 0.0
         self.logged = self.previewed = time.perf_counter()
-        self.started = self.logged - run.header.seconds
+        self.started = self.logged - run.plan.seconds
 
     @contextmanager
     def if_possible(self, name: str) -> Iterator[Path]:
@@ -74,8 +62,7 @@ class Journal:
 
     def __enter__(self) -> None:
         """Take the folder back to the checkpoint's step. From here on, --resume works."""
-        step = self.state.step
-        if step < self.run.plan.recipe.max_steps:
+        if (step := self.step) < self.run.plan.recipe.max_steps:
             if self.run.was_finished:
                 kept = self.folder / f"checkpoint_{step:07}.npz"
                 shutil.copy(self.folder / FILE_NAME, kept)
@@ -83,9 +70,9 @@ class Journal:
             if (self.folder / "samples.png").exists():
                 with self.if_possible("samples.png") as path:
                     path.replace(self.folder / f"samples_{step:07}.png")
-        if self.run.header.offset_noise:
+        if self.run.plan.offset_noise:
             say("This run began with offset noise, which narrows its colours; it goes on without")
-            self.run.header = replace(self.run.header, offset_noise=0.0)
+            self.run.plan.offset_noise = 0.0
         self.save()
         with self.if_possible("data.png") as path:
             save_data_picture(path, self.run.images, self.run.plan.diffusion.alpha_bars())
@@ -100,42 +87,42 @@ class Journal:
             return
         if report.step % monitor.steps_between_measurements(self.run) == 0:
             self.measure()
-        every = self.run.header.save_every or min(5000, max(500, recipe.max_steps // 500 * 100))
+        every = self.run.plan.save_every or min(5000, max(500, recipe.max_steps // 500 * 100))
         preview = report.step % every == 0 or now - self.previewed > SAVE_SECONDS
         if preview or now > self.save_due:
             self.save()
         if preview:
             self.draw(f"preview_{report.step:07}.png", side=4, steps=20)
-            if self.run.header.snapshots:
+            if self.run.plan.snapshots:
                 with self.if_possible(f"snapshot_{report.step:07}.npz") as path:
                     self.write_weights(path, "ema")
 
     def write_log(self, sync: bool = False) -> None:
-        figures = self.backend.xp.array([[r.loss, r.grad_norm] for r, _ in self.unread])
+        figures = self.run.backend.xp.array([[r.loss, r.grad_norm] for r, _ in self.unread])
         for (report, seconds), (loss, norm) in zip(self.unread, figures.tolist(), strict=True):
             row = f"{report.step},{loss:.6g},{report.lr:.6g},{norm:.6g},{seconds:.2f}\n"
             self.log.rows.append(row)
-            self.run.header = replace(self.run.header, step=report.step, seconds=seconds)
+            self.run.plan.step, self.run.plan.seconds = report.step, seconds
             self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
             self.loss = 0.98 * self.loss + 0.02 * loss if math.isfinite(self.loss) else loss
         self.unread, self.logged = [], time.perf_counter()
         with self.if_possible("log.csv"):
             self.log.write(sync)
         if self.skipped >= MAX_SKIPPED:
-            raise diverged(self.step)
+            raise self.diverged()
 
     def write_weights(self, path: Path, *kinds: str) -> None:
-        vectors = {kind: self.backend.to_host(getattr(self.state, kind)) for kind in kinds}
+        vectors = {kind: self.run.backend.to_host(getattr(self.run.state, kind)) for kind in kinds}
         if not all(-1e9 < vector.min() <= vector.max() < 1e9 for vector in vectors.values()):
-            raise diverged(self.step)
-        save_checkpoint(path, self.run.header, self.layout, vectors)
+            raise self.diverged()
+        save_checkpoint(path, self.run.plan, self.layout, vectors)
 
     def save(self, last: bool = False) -> None:
         """A checkpoint that another program holds can wait, unless it is the last."""
         self.write_log(sync=True)  # so that the log does not end before the checkpoint
         if self.skipped and not math.isfinite(self.loss):  # these weights may be the cause
             if last:
-                raise diverged(self.step)
+                raise self.diverged()
             return
         started = time.perf_counter()
         try:
@@ -147,6 +134,10 @@ class Journal:
             self.say_once(FILE_NAME, f"Cannot write {FILE_NAME} ({error.strerror}); will try again")
         taken = time.perf_counter() - started
         self.save_due = started + taken + min(taken / SAVING_SHARE, SAVE_SECONDS)
+
+    def diverged(self) -> Unsaved:
+        problem = f"training diverged by step {self.step}, and the last good checkpoint is kept"
+        return Unsaved(f"{problem}; start again with a lower --lr or, on a GPU, --precision fp32")
 
     def saved_elsewhere(self, error: OSError) -> Unsaved:
         problem = f"cannot save in {self.folder} ({error.strerror})"
@@ -163,21 +154,18 @@ class Journal:
         """However the steps ended. An update that was cut short cannot be saved."""
         if kind is Unsaved:
             return
-        if self.step == self.state.step != self.saved_step:
+        if self.step == self.run.state.step != self.saved_step:
             self.save(last=True)
         if self.saved_step is not None and self.saved_step < self.run.plan.recipe.max_steps:
             how = command_line("train", "--resume", self.folder)
-            if self.run.header.data is None:
+            if self.run.plan.data is None:
                 how = f"ddpm_np.train(the_same_data, resume={str(self.folder)!r})"
             say(f"Saved step {self.saved_step:,}. To carry on: {how}")
-
-    def model(self) -> Model:
-        return Model(self.run.plan.unet, self.run.plan.diffusion, self.state.ema, self.backend)
 
     def measure(self) -> None:
         with self.if_possible("held_out.csv"):
             if not (self.measured.rows and self.measured.rows[-1].startswith(f"{self.step},")):
-                held_out, train = monitor.fixed_losses(self.model(), self.run, self.count)
+                held_out, train = monitor.fixed_losses(self.run, self.count)
                 row = f"{self.step},{held_out:.6g},{train:.6g}\n"
                 self.measured.rows.append(row.replace("nan", ""))
             self.measured.write()
@@ -194,10 +182,10 @@ class Journal:
         classes = min(len(plan.diffusion.class_names), MOST_CLASSES_SHOWN) or 1
         with self.if_possible("loss.png"):
             self.write_picture("loss.png", loss_chart(self.log.values(), self.measured.values()))
-            verdict = monitor.diagnosis(self.measured.values(), bool(self.run.header.init))
+            verdict = monitor.diagnosis(self.measured.values(), bool(self.run.plan.init))
             self.say_once(verdict[:12], verdict)
         with self.if_possible(name):
-            images = self.model().sample(classes * math.ceil(side**2 / classes), steps=steps)
+            images = self.run.model().sample(classes * math.ceil(side**2 / classes), steps=steps)
             self.write_picture(name, grid(images, period=classes))  # the classes take turns
             images = images[:32]
             nearest, copies = monitor.nearest_images(images, self.run)

@@ -43,10 +43,8 @@ def world() -> Ranks:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UserError("running under mpiexec needs the mpi extra: pip install mpi4py") from error
-    require(
-        MPI.COMM_WORLD.size in sizes,
-        "mpi4py uses another MPI library than this launcher; use the mpiexec that belongs to it",
-    )
+    problem = "mpi4py uses another MPI library than this launcher; use its own mpiexec"
+    require(MPI.COMM_WORLD.size in sizes, problem)
     if MPI.COMM_WORLD.rank:
         progress.silence()
     return Ranks(MPI.COMM_WORLD)
@@ -58,11 +56,8 @@ def require_one_job(ranks: Ranks, **parts: Any) -> None:
         parts = {name: repr(part) for name, part in parts.items()}
     everyones = ranks.everyones(parts)
     differing = [name for name in parts if any(one[name] != parts[name] for one in everyones)]
-    require(
-        not differing,
-        f"the ranks share one job, but differ in its {' and '.join(differing)}; give all the same "
-        "call and the same files, or start separate jobs without mpiexec",
-    )
+    problem = f"the ranks share one job, but differ in its {' and '.join(differing)}"
+    require(not differing, f"{problem}; give all the same call and files, or start separate jobs")
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
-from ..backends.ranks import Ranks
 from ..io.checkpoint import FILE_NAME, load_checkpoint
 from ..io.diffusers import download, is_diffusers_folder, load_diffusers, save_diffusers
-from ..io.errors import UserError, keywords_checked, require
+from ..io.errors import UserError, require
 from ..io.outputs import PathLike, require_unused
 from ..io.progress import say
 from ..io.settings import Diffusion, Plan
@@ -17,30 +17,21 @@ from ..nn.config import UNetConfig
 from ..nn.unet import UNet
 from .device import select_backend
 from .model import Model
+from .options import MACHINE, taking
 
 Source = Model | PathLike | None
 Contents = tuple[UNetConfig, Diffusion, Array]
 
 
-@keywords_checked
-def load(
-    model: Source = None,
-    *,
-    device: str = "auto",
-    threads: int | None = None,
-    precision: str | None = None,
-    reference: bool = False,
-    ema: bool = True,
-    ranks: Ranks | None = None,
-) -> Model:
+@taking(*MACHINE)
+def load(model: Source = None, *, ema: bool = True, ranks: Any = None, **machine: Any) -> Model:
     """A run folder, checkpoint, diffusers folder or hub name. By default, the newest run."""
     if isinstance(model, Model):
         return model
-    contents = read_model(model, ema)
-    return Model(*contents, select_backend(device, threads, precision, reference, ranks))
+    return Model(*read_model(model, ema), select_backend(ranks=ranks, **machine))
 
 
-@keywords_checked
+@taking()
 def export(model: Source = None, *, out: PathLike | None = None, ema: bool = True) -> Path:
     """Write a folder that diffusers' DDPMPipeline.from_pretrained loads, and return it."""
     require_unused(out)
@@ -65,9 +56,9 @@ def read_model(model: Source, ema: bool = True) -> Contents:
         path /= FILE_NAME
         require(path.exists(), f"{model} holds no {FILE_NAME} and no diffusers config.json")
     kind = "ema" if ema else "params"
-    header, vectors = load_checkpoint(path, kind)
-    require(header.step, f"{path} is from before the first step; let the run go on, or --resume it")
-    return header.plan.unet, header.plan.diffusion, vectors[kind]
+    plan, vectors = load_checkpoint(path, kind)
+    require(plan.step, f"{path} is from before the first step; let the run go on, or --resume it")
+    return plan.unet, plan.diffusion, vectors[kind]
 
 
 def model_name(model: Source) -> str | None:
@@ -107,9 +98,6 @@ def locate(model: PathLike | None) -> Path:
     # A mistyped local path must not become a question to the hub.
     hub_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
     local = path.parent.exists() or path.parent.name == "runs" or path.suffix == ".npz"
-    require(
-        hub_name and not local,
-        f"there is no model at {model}; give a run folder, a checkpoint, a diffusers folder, "
-        "or a hub name such as google/ddpm-cifar10-32",
-    )
+    kinds = "a run, a checkpoint, a diffusers folder, or a hub name such as google/ddpm-cifar10-32"
+    require(hub_name and not local, f"there is no model at {model}; give {kinds}")
     return download(str(model))

@@ -11,10 +11,11 @@ from ..backends.backend import Backend, Weights, Work
 from ..extensions.targets import TARGETS, AsEps, coefficients
 from ..forward import from_pixels
 from ..io.datasets import load_data
-from ..io.errors import keywords_checked, require, require_choice
+from ..io.errors import require, require_choice
 from ..io.settings import Diffusion, validate_size
 from ..nn.config import UNetConfig
 from ..nn.unet import UNet
+from .options import EDITING, SAMPLING, SEED, taking
 from .request import Request, batches, label_of
 
 
@@ -39,11 +40,9 @@ class Model:
 
     def __repr__(self) -> str:
         classes = f", {len(self.class_names)} classes" if self.class_names else ""
-        return (
-            f"<DDPM of {'x'.join(map(str, self.image_shape))} images{classes}: "
-            f"{self.num_parameters:,} parameters, T = {self.diffusion.timesteps}, "
-            f"predicts {self.diffusion.predict}, on the {self.backend.name}>"
-        )
+        images = f"{'x'.join(map(str, self.image_shape))} images{classes}"
+        how = f"T = {self.diffusion.timesteps}, predicts {self.diffusion.predict}"
+        return f"<DDPM of {images}: {self.num_parameters:,} parameters, {how}, {self.backend.name}>"
 
     @property
     def params(self) -> Array:
@@ -84,10 +83,8 @@ class Model:
         `class_` too is one name or index, or one an image. A learned variance doubles C.
         """
         x_t, t, T = np.asarray(x_t, np.float32), np.asarray(t), self.diffusion.timesteps
-        require(
-            x_t.ndim == 4 and len(x_t) and x_t.shape[3] == self.image_shape[2],
-            f"x_t must be N x H x W x {self.image_shape[2]}, not {x_t.shape}",
-        )
+        fits = x_t.ndim == 4 and len(x_t) and x_t.shape[3] == self.image_shape[2]
+        require(fits, f"x_t must be N x H x W x {self.image_shape[2]}, not {x_t.shape}")
         validate_size((x_t.shape[1], x_t.shape[2]), len(self.unet.config.widths))
         require(t.shape in ((), (len(x_t),)), f"t must be one time or {len(x_t)}, not {t.shape}")
         require(np.isin(t, np.arange(1, T + 1)).all(), f"t must be whole numbers from 1 to {T}")
@@ -95,24 +92,21 @@ class Model:
         t, labels = np.full(len(x_t), t, np.int64), self.labels(class_, len(x_t))
         return self.map(forward, x_t, t, labels).astype(np.float32, copy=False)
 
+    @taking(*SAMPLING, *EDITING, SEED)
     def sample(self, num_samples: int | None = None, **options: Any) -> Array:
         """New images, uint8 (N, H, W, C). The keywords mirror the flags of sample.py.
 
-        steps, sampler, spacing, eta, variance and resample choose the route. `noise` is x_T,
-        (N, H, W, C). `edit`, `inpaint`, `mask` and `upscale` are each an image file or array, and
-        `interpolate` is two. There are also strength, class_, guidance, seed and batch_size.
+        `noise` is x_T, (N, H, W, C). Where a flag takes an image file, an array will do too.
         """
-        request = Request(self, num_samples, **options)
+        request = Request(self, options | {"num_samples": num_samples})
         return np.concatenate([request.generate(b) for b in batches(request.count, request.batch)])
 
-    @keywords_checked
-    def invert(
-        self, images: Any, steps: int | None = None, spacing: str | None = None, class_: Any = None
-    ) -> Array:
+    @taking(*(option for option in SAMPLING if option.name in ("steps", "spacing", "class_")))
+    def invert(self, images: Any, steps: int | None = None, **options: Any) -> Array:
         """The `noise` from which sampler="ddim", with the same other keywords, gives `images` back.
 
         They are anything that `load_data` takes. Without `class_`, classes take turns, as there.
         """
         pixels = load_data(images, self.image_shape[:2], self.image_shape[2]).images
-        request = Request(self, len(pixels), steps=steps, spacing=spacing, class_=class_)
+        request = Request(self, options | {"num_samples": len(pixels), "steps": steps})
         return self.map(request.route.up, from_pixels(pixels), request.labels).astype(np.float32)

@@ -9,7 +9,6 @@ from ..backends.threads import blocks
 from ..forward import from_pixels, q_sample
 from ..loss import l_simple
 from ..rng import Random
-from .model import Model
 from .start import MEASURED, Run
 
 SHARE = 0.02  # of the run's time for measuring; an image costs a third of what it does in training
@@ -28,9 +27,10 @@ def steps_between_measurements(run: Run) -> int:
     return 10 * math.ceil(max(least, run.plan.recipe.max_steps / 200) / 10)
 
 
-def fixed_losses(model: Model, run: Run, count: int) -> tuple[float, float]:
+def fixed_losses(run: Run, count: int) -> tuple[float, float]:
     """L_simple on held-out and on training images, both with the same t and eps every time."""
-    count, T = min(count, len(run.held_out) or count), model.diffusion.timesteps
+    model, T = run.model(), run.plan.diffusion.timesteps
+    count = min(count, len(run.held_out) or count)
     chosen = np.resize(np.random.default_rng(1).permutation(len(run.images)), count)
     sets = [images for images in (run.held_out[:count], run.images[chosen]) if len(images)]
     t = np.tile(1 + ((np.arange(count) + 0.5) * T / count).astype(np.int64), len(sets))
@@ -63,14 +63,10 @@ def diagnosis(measured: Array, fine_tuned: bool) -> str:
     """What the columns of held_out.csv have to say, if anything."""
     steps, held_out, train = measured
     if steps[0] == 0 and steps[-1] >= 30 and train[-1] > (1.2 if fine_tuned else 0.75) * train[0]:
-        return (
-            f"It learned next to nothing: the loss went from {train[0]:.3g} to {train[-1]:.3g}. "
-            "Leave --lr at its default, or try another that is nearer to it"
-        )
+        found = f"It learned next to nothing: the loss went from {train[0]:.3g} to {train[-1]:.3g}"
+        return f"{found}. Leave --lr at its default, or try another that is nearer to it"
     best = held_out.argmin()
     if held_out[-1] > 1.05 * held_out[best] and train[-1] < train[best]:
-        return (
-            f"It is memorising: the held-out loss was lowest at step {steps[best]:,.0f}, and has "
-            f"risen by {held_out[-1] / held_out[best] - 1:.0%} since. So {MEMORISING}"
-        )
+        found = f"rose by {held_out[-1] / held_out[best] - 1:.0%} after step {steps[best]:,.0f}"
+        return f"It is memorising: the held-out loss {found}. So {MEMORISING}"
     return ""

@@ -11,16 +11,14 @@ from ..extensions.editing import blending_time, noised_blend
 from ..extensions.guidance import Guided
 from ..extensions.restore import covering, keeping_means, keeping_pixels
 from ..forward import from_pixels, to_pixels
-from ..io.errors import UserError, require, require_int, require_number
-from ..io.given import read_image, read_mask, read_small_image
-from ..io.settings import MAX_BATCH, MAX_SEED
+from ..io.errors import UserError, require
+from ..io.given import read_image, read_mask, read_noise, read_small_image
 from ..rng import Random
 from .memory import require_room
 from .route import Route
 
 DEFAULT_SAMPLES = 16
-MAX_SAMPLES = 10**7
-MAX_GUIDANCE = 100
+STARTS = "edit", "interpolate", "inpaint", "upscale"
 HOLE_COLOUR = np.array([255, 0, 255], np.uint8)
 GIVES_NAN = "the model gives NaN; on a GPU try --precision fp32, or else train it with a lower --lr"
 
@@ -31,46 +29,23 @@ class Request:
     ends: list[Array] | None = None  # of an interpolation, or twice the image to edit
     before: Array = None  # a picture of what is to be changed, (H, W, 3)
 
-    def __init__(
-        self,
-        model: Any,
-        num_samples: int | None = None,
-        *,
-        seed: int = 0,
-        batch_size: int | None = None,
-        noise: Array = None,
-        class_: str | int | None = None,
-        guidance: float = 1,
-        edit: Any = None,
-        strength: float | None = None,
-        interpolate: Any = None,
-        inpaint: Any = None,
-        mask: Any = None,
-        upscale: Any = None,
-        **options: Any,
-    ) -> None:
-        self.model, self.seed, self.on_path = model, seed, interpolate is not None
-        self.batch = model.full_batch() if batch_size is None else batch_size
-        self.x_T = None if noise is None else checked_noise(np.asarray(noise), model.image_shape)
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        edit, interpolate, inpaint, upscale = images = [options.get(name) for name in STARTS]
+        class_, guidance = options.get("class_"), options.get("guidance", 1)
+        self.model, self.seed, self.on_path = model, options.get("seed", 0), interpolate is not None
+        self.batch, shape = options.get("batch_size") or model.full_batch(), model.image_shape
+        self.x_T = noise = read_noise(options["noise"], shape) if "noise" in options else None
         default = DEFAULT_SAMPLES if noise is None else len(noise)
-        self.count = count = default if num_samples is None else num_samples
-        require_int("--num-samples", count, 1, MAX_SAMPLES if noise is None else default)
-        require_int("--seed", seed, 0, MAX_SEED)
-        require_int("--batch-size", self.batch, 1, MAX_BATCH)
-        given = sum(image is not None for image in (edit, interpolate, inpaint, upscale))
+        self.count = count = options.get("num_samples") or default
+        require(noise is None or count <= default, f"--num-samples is over --noise's {default}")
+        given = sum(image is not None for image in images)
         require(given < 2, "give only one of --edit, --interpolate, --inpaint and --upscale")
-        require((inpaint is None) == (mask is None), "--inpaint and --mask go together")
-        require(edit is not None or strength is None, "--strength is for --edit")
-        require_number("--guidance", guidance, 0, MAX_GUIDANCE)
+        require((inpaint is None) == ("mask" not in options), "--inpaint and --mask go together")
+        require(edit is not None or "strength" not in options, "--strength is for --edit")
         at_once = min(self.batch, count) * (1 if guidance == 1 else 2)
         require_room(model.backend, model.unet, at_once, training=False)
-
-        start, shape = model.diffusion.timesteps, model.image_shape
-        if edit is not None:
-            strength = 0.5 if strength is None else strength
-            require_number("--strength", strength, 0, 1)
-            start = max(1, round(strength * start))
-        self.route = route = Route(model, start, inpaint is not None, **options)
+        share = 1 if edit is None else options.get("strength", 0.5)  # of the way to noise
+        self.route = route = Route(model, max(1, round(share * (len(model.abar) - 1))), options)
 
         # Unless one is asked for, the classes take turns. A path must not change at every image.
         in_turn = model.class_names and class_ is None and not self.on_path
@@ -90,7 +65,7 @@ class Request:
             start = blending_time(model.abar)
             route.times = [start, *(t for t in route.times if t < start)]
         elif inpaint is not None:
-            known, hole = read_image(inpaint, shape), read_mask(mask, inpaint, shape[:2])
+            known, hole = read_image(inpaint, shape), read_mask(options["mask"], inpaint, shape[:2])
             route.correct = keeping_pixels(to_device(from_pixels(known)), to_device(hole))
             self.before = np.where(hole, HOLE_COLOUR, known)
         elif upscale is not None:
@@ -122,23 +97,13 @@ def batches(count: int, size: int) -> Iterator[range]:
     return (range(count)[start : start + size] for start in range(0, count, size))
 
 
-def checked_noise(noise: Array, shape: tuple[int, ...]) -> Array:
-    fits = noise.shape[1:] == shape and noise.dtype.kind == "f" and len(noise)
-    wanted = f"--noise must be floats of N x {' x '.join(map(str, shape))}"
-    require(fits, f"{wanted}, not {noise.dtype} of {noise.shape}")
-    require(np.isfinite(noise).all(), "--noise holds NaN or infinite values")
-    return noise
-
-
 def label_of(wanted: Any, names: Sequence[str], labels: int) -> int:
     """A name comes before an index, since names may be numbers. None is "any class"."""
     require(names, "this model has no classes; train one with --conditional")
     if wanted is None:
-        require(
-            labels > len(names),
-            'this model has no label for "any class", so it needs a class and cannot be guided or '
-            "evaluated; if its last label is one, name the others in config.json's _label_names",
-        )
+        problem = 'this model has no label for "any class", so it cannot be guided or evaluated'
+        cure = "it needs a class, or _label_names in its config.json for all labels but that last"
+        require(labels > len(names), f"{problem}; {cure}")
         return len(names)
     text = str(wanted)
     if text in names:

@@ -12,8 +12,8 @@ from ..extensions.ddim import ddim, invert, quadratic_times
 from ..extensions.dpm_solver import dpm_solver, log_snr_times
 from ..extensions.learned_variance import TwoOutputs
 from ..extensions.repaint import passes_for, resampled
-from ..io.errors import keywords_checked, require, require_choice, require_int, require_number
-from ..io.settings import LARGENESS, VARIANCES, Diffusion
+from ..io.errors import require, require_int
+from ..io.settings import LARGENESS, Diffusion
 from ..nn.layers import Pass
 from ..rng import Random
 from ..sampling import Clip, Sampler, ancestral, reverse_variance
@@ -32,47 +32,28 @@ class Route:
 
     correct: Clip | None = None  # makes x_0 agree with what is known
 
-    @keywords_checked
-    def __init__(
-        self,
-        model: Any,
-        start: int,
-        inpainting: bool = False,
-        *,
-        steps: int | None = None,
-        sampler: str = "ancestral",
-        spacing: str | None = None,
-        eta: float | None = None,
-        variance: str | None = None,
-        resample: int | None = None,
-    ) -> None:
+    def __init__(self, model: Any, start: int, options: dict[str, Any]) -> None:
         self.network, self.abar, self.shape = model.network, model.abar, model.image_shape
-        self.clip = clip_within(model.diffusion.clip)
-        steps = start if steps is None else steps
-        spacing = spacing or ("logsnr" if sampler == "dpm++" else "uniform")
+        self.clip, sampler = clip_within(model.diffusion.clip), options.get("sampler", "ancestral")
+        steps = start if options.get("steps") is None else options["steps"]
         require_int("--steps", steps, 1, model.diffusion.timesteps)
         steps = min(steps, start)
-        require_choice("--sampler", sampler, SAMPLERS)
-        require_choice("--spacing", spacing, SPACINGS)
-        if resample is None:
-            resample = passes_for(steps) if inpainting else 1
-        require_int("--resample", resample, 1, steps)
-        repeated, single = divmod(steps, resample)  # so that the calls add up to `steps`
+        passes = options.get("resample", passes_for(steps) if "inpaint" in options else 1)
+        require_int("--resample", passes, 1, steps)
+        repeated, single = divmod(steps, passes)  # so that the calls add up to `steps`
         self.repeats = steps - repeated - single  # network calls besides one for each step
+        spacing = options.get("spacing", "logsnr" if sampler == "dpm++" else "uniform")
         self.times = SPACINGS[spacing](self.abar[: start + 1], repeated + single)
 
-        self.sampler = SAMPLERS[sampler]
-        if eta is not None:
+        self.sampler, variance = SAMPLERS[sampler], options.get("variance")
+        if "eta" in options:
             require(sampler == "ddim", "--eta belongs to DDIM; add --sampler ddim")
-            require_number("--eta", eta, 0, 1)
-            self.sampler = partial(self.sampler, eta=float(eta))
-        if resample > 1:
-            self.sampler = resampled(self.sampler, resample, repeated)
+            self.sampler = partial(self.sampler, eta=float(options["eta"]))
+        if passes > 1:
+            self.sampler = resampled(self.sampler, passes, repeated)
         chosen = choose_variance(model.diffusion, variance, every_step=repeated + single == start)
-        require(
-            sampler == "ancestral" or variance in (None, "small"),
-            f"only --sampler ancestral has a {variance} variance; DDIM's noise is set by --eta",
-        )
+        problem = f"only --sampler ancestral has a {variance} variance; DDIM's noise is its --eta"
+        require(sampler == "ancestral" or variance in (None, "small"), problem)
         self.variance = chosen if sampler == "ancestral" else None
 
     def denoiser(self, run: Pass, labels: Array) -> TwoOutputs:
@@ -120,9 +101,6 @@ def choose_variance(diffusion: Diffusion, variance: str | None, every_step: bool
     if variance is None:  # the large variance is right for all T steps only; else it is grainy
         grainy = diffusion.variance == "large" and not every_step
         return "small" if grainy else diffusion.variance
-    require_choice("--variance", variance, VARIANCES)
-    require(
-        variance != "learned" or diffusion.variance == "learned",
-        "this model has no learned variance; train one with --loss hybrid",
-    )
+    known = variance != "learned" or diffusion.variance == "learned"
+    require(known, "this model has no learned variance; train one with --loss hybrid")
     return variance

@@ -7,8 +7,8 @@ pure functions. A backend maps one over the rows, and the method knows nothing o
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, partial
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from .ranks import Ranks
 from .threads import blocks, here, in_threads
 
 Work = Callable[..., Any]  # (a Pass, the same rows of each of several arrays) -> a result
-Shard = list[Array]  # those rows, few enough to go through the network at once
 Gradient = Callable[[Array, Batch], tuple[Array, Array, Array]]  # -> loss, gradient, its norm
 
 
@@ -33,7 +32,7 @@ def split(rows: range, parts: int) -> list[range]:
     return [rows[a:b] for a, b in pairwise(i * size + min(i, longer) for i in range(parts + 1))]
 
 
-def rows_of(arrays: Sequence[Array], rows: range) -> Shard:
+def rows_of(arrays: Sequence[Array], rows: range) -> list[Array]:
     return [None if array is None else array[rows.start : rows.stop] for array in arrays]
 
 
@@ -67,6 +66,7 @@ class Backend:
     """The plain operations, on threads. The fast backends override a part of this each."""
 
     xp: Any = np
+    kind = ", plain operations"
     tolerance = 1e-4  # of the start-up comparison
     shard_images = 32  # at most this many images in a shard,
     shard_values = 2**25  # and at most this many values of work
@@ -74,7 +74,7 @@ class Backend:
 
     def __init__(self, threads: int = 1) -> None:
         self.threads, self.ranks = threads, Ranks()
-        self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}, plain operations"
+        self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}{self.kind}"
 
     def to_device(self, array: Array) -> Array:
         return np.asarray(array)
@@ -100,18 +100,13 @@ class Backend:
         return max(1, min(self.threads, count, count * load_of(unet)[0] // self.least_values))
 
     def shares(self, unet: UNet, count: int, training: bool) -> list[list[range]]:
-        """For each worker, its shards."""
+        """For each worker, its shards: rows few enough to go through the network at once."""
         size = self.shard_size(unet, training)
         shares = split(range(count), self.workers(unet, count))
         return [split(share, math.ceil(len(share) / size)) for share in shares]
 
     def map(
-        self,
-        work: Work,
-        weights: Weights,
-        arrays: Sequence[Array],
-        grads: list[Array] | None = None,
-        progress: Callable[[float], object] | None = None,
+        self, work: Work, weights: Weights, arrays: Any, grads: Any = None, progress: Any = None
     ) -> list[Any]:
         """The results of `work` on every shard of the host's `arrays`, in order.
 
@@ -131,15 +126,12 @@ class Backend:
         return [result for share in results for result in share]
 
     def run_shares(self, work: Work, weights: Weights, shares: Any, grads: Any) -> list[Any]:
-        def run(i: int) -> list[Any]:
-            images = len(shares[0][0][0])  # of the largest shard, so that all choose the same tiles
-            return self.run_share(work, weights, shares[i], grads and grads[i], images)
+        run = partial(self.run_share, work, weights, len(shares[0][0][0]))
+        jobs = list(zip_longest(shares, grads or []))
+        return in_threads(lambda job: run(*job), jobs, self.threads)
 
-        return in_threads(run, range(len(shares)), self.threads)
-
-    def run_share(
-        self, work: Work, weights: Weights, shards: list[Shard], grad: Array, images: int
-    ) -> list[Any]:
+    def run_share(self, work: Work, weights: Weights, images: int, shards: Any, grad: Array) -> Any:
+        """`images` is the size of the largest shard, so that all workers choose the same tiles."""
         if grad is not None:
             grad.fill(0)
         run = self.begin(weights, grad, images)
@@ -174,9 +166,9 @@ class Backend:
     def norm(self, grad: Array) -> Array:
         return math.sqrt(sum(self.by_parts(lambda part: float(grad[part] @ grad[part]), grad)))
 
+    @np.errstate(all="ignore")
     def descend(self, state: State, grad: Array, norm: Array, lr: float, recipe: Recipe) -> None:
-        with np.errstate(all="ignore"):
-            descend(state, grad, norm, lr, recipe)
+        descend(state, grad, norm, lr, recipe)
 
     def by_parts(self, function: Callable[[slice], Any], vector: Array) -> list[Any]:
         """Parts stay in the cache. For a short vector, waking a thread would take longer."""

@@ -17,6 +17,10 @@ class Ranks:
         """Each rank's value, once all have got this far."""
         return list(self.comm.allgather(value)) if self.comm else [value]
 
+    def firsts(self, make: Any) -> Any:
+        """What `make` gives on the first rank, which alone calls it."""
+        return self.everyones(None if self.rank else make())[0]
+
     def total(self, array: Array) -> Array:
         """The sum over the ranks: in place, if `array` is float32."""
         if not self.comm:
@@ -29,8 +33,7 @@ class Ranks:
         from cupy.cuda import get_current_stream, nccl
 
         if self.gpus is None:
-            name = self.everyones(None if self.rank else nccl.get_unique_id())[0]
-            self.gpus = nccl.NcclCommunicator(self.size, name, self.rank)
+            self.gpus = nccl.NcclCommunicator(self.size, self.firsts(nccl.get_unique_id), self.rank)
         array = array.astype(np.float32, copy=False)
         place, stream = array.data.ptr, get_current_stream().ptr
         self.gpus.allReduce(place, place, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)

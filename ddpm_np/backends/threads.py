@@ -63,10 +63,14 @@ def settle() -> None:
     here.settings.__enter__()
 
 
-def share(function: Callable[[Any], Any], items: Sequence[Any], cores: int) -> list[Any]:
-    """The caller is one of the threads. Each takes the next item until none is left."""
-    team = Team(cores, min(cores, len(items)))
-    waiting, results = enumerate(items), {}
+def each(function: Callable[[Any], Any], items: Sequence[Any], cores: int = 0) -> list[Any]:
+    """The results, made on `cores` threads or on this thread's share of the cores.
+
+    The caller is one of the threads. Each takes the next item until none is left.
+    """
+    if not cores and min(cores := here.team.cores_each(), len(items)) == 1:
+        return [function(item) for item in items]
+    team, waiting, results = Team(cores, min(cores, len(items))), enumerate(items), {}
 
     def work() -> None:
         outer, here.team = here.team, team
@@ -78,10 +82,9 @@ def share(function: Callable[[Any], Any], items: Sequence[Any], cores: int) -> l
             team.errors.append(error)
         here.team = outer
 
-    helpers = []
+    helpers = list[Any]()
     try:
-        for _ in range(team.started - 1):
-            helpers.append(pool(os.getpid()).submit(work))
+        helpers.extend(pool(os.getpid()).submit(work) for _ in range(team.started - 1))
         work()
         wait(helpers)
     except BaseException as error:  # Ctrl-C, or no room for a thread
@@ -92,15 +95,4 @@ def share(function: Callable[[Any], Any], items: Sequence[Any], cores: int) -> l
     return [results[index] for index in range(len(items))]
 
 
-def in_threads(function: Callable[[Any], Any], items: Sequence[Any], cores: int) -> list[Any]:
-    with working():
-        return share(function, items, cores)
-
-
-def each(function: Callable[[Any], object], items: Sequence[Any], cores: int = 0) -> None:
-    """A loop inside one operation, on this thread's share of the cores."""
-    if (cores := min(cores or here.team.cores_each(), len(items))) > 1:
-        share(function, items, cores)
-    else:
-        for item in items:
-            function(item)
+in_threads = working()(each)  # for the outermost loop, which must make the settings

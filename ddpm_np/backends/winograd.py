@@ -36,7 +36,6 @@ class Transform(NamedTuple):
     BT: Array  # (n, step + 2)
     G: Array  # (n, 3)
     m: int
-    n: int
     step: int
 
 
@@ -59,7 +58,7 @@ def make_transform(m: int, upsample: bool, dtype: Any) -> Transform:
         BT = BT @ np.eye(m // 2 + 2)[(np.arange(m + 2) + 1) // 2]
         A, G, BT = (np.delete(matrix, 1 + points.index(-1), axis=0) for matrix in (A, G, BT))
     AT, BT = (np.ascontiguousarray(matrix, dtype) for matrix in (A.T, BT))
-    return Transform(AT, BT, G, m, n=len(BT), step=BT.shape[1] - 2)
+    return Transform(AT, BT, G, m, step=BT.shape[1] - 2)
 
 
 @cache
@@ -97,8 +96,6 @@ def cheapest_tiling(
         return products + count * moved * activation * (c_in + c_out)
 
     # Sides above 4 round more, so they must earn their place by an exact fit.
-    fitting = [
-        (h, w) for h, w in tiles(upsample) if (h <= 4 or H % h == 0) and (w <= 4 or W % w == 0)
-    ]
-    best = min([None, *fitting], key=cost)
+    down, across = ({m for m in POINTS if m <= 4 or side % m == 0} for side in (H, W))
+    best = min([None, *(t for t in tiles(upsample) if t[0] in down and t[1] in across)], key=cost)
     return best and make_tiling(best, upsample, dtype)

@@ -33,13 +33,7 @@ def ddim(
         yield x
 
 
-def invert(
-    eps_theta: Denoiser,
-    x: Array,
-    abar: Sequence[float],
-    times: Sequence[int],
-    clip: Clip = clip_to_pixels,
-) -> Array:
+def invert(eps_theta: Denoiser, x: Array, abar: Array, times: Sequence[int], clip: Clip) -> Array:
     """[DDIM Sec. 5.4]: the x_T from which `ddim`, over the same `times`, comes down to x = x_0.
 
     DDIM's step keeps the eps that it sees in x_t, which is the very x_t that is sought. So guess

@@ -20,13 +20,18 @@ QUINTIC = 3.4445, -4.7750, 2.0315  # Jordan's: it lifts small singular values as
 
 
 def orthogonalise(X: Array) -> Array:
-    """Newton-Schulz iteration on a stack of matrices, each at least as tall as it is wide."""
-    a, b, c = QUINTIC
-    X = X / (np.sqrt((X * X).sum(axis=(1, 2), keepdims=True)) + 1e-20)
+    """Newton-Schulz iteration on a stack of matrices, each at least as tall as it is wide.
+
+    A round multiplies X by a polynomial P of the small A = X^T X, so X can wait for all at once.
+    """
+    (a, b, c), A = QUINTIC, X.swapaxes(1, 2) @ X
+    identity = np.eye(A.shape[1], dtype=A.dtype, like=A)
+    product = identity / (np.trace(A, axis1=1, axis2=2)[:, None, None] + 1e-36) ** 0.5
+    A = product @ A @ product
     for _ in range(ROUNDS):
-        A = X.swapaxes(1, 2) @ X
-        X = a * X + X @ (b * A + c * (A @ A))
-    return X
+        P = a * identity + b * A + c * (A @ A)
+        product, A = product @ P, P @ A @ P
+    return X @ product
 
 
 class Muon:

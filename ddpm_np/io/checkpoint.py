@@ -1,7 +1,7 @@
 """The checkpoint: one .npz of named float32 tensors and a JSON header. Nothing is pickled."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,65 +17,48 @@ from .errors import UserError, blame_file, require
 from .machine import require_memory
 from .numpy_files import read_member
 from .outputs import atomic_write
-from .settings import Diffusion, Plan, validate_model, validate_recipe
+from .settings import Diffusion, Plan, validate_model
 
 FILE_NAME = "checkpoint.npz"
 VERSION = 3  # 1 and 2 lack a few settings, whose defaults are what they meant
+PARTS = ("unet", "diffusion", "recipe")
 VECTORS = ("params", "ema", "m", "v")
 
 
-@dataclass(frozen=True)
-class Header:
-    """Enough to resume a run with no flags, and only on the same data."""
-
-    plan: Plan
-    preset: str
-    width: int  # as --width counts it
-    save_every: int  # 0 is a fifth of the run
-    init: str | None
-    data: str | None  # a path or a name; "" for the bundled images; None for an array in memory
-    data_count: int
-    data_crc: int
-    hold_out: int | None = 0  # how many images are kept out; None for the source's own split
-    snapshots: bool = False
-    offset_noise: float = 0.0  # of a run that began with it
-    step: int = 0
-    seconds: float = 0.0  # of training so far
-
-
-def save_checkpoint(path: Path, header: Header, layout: Layout, vectors: dict[str, Array]) -> None:
-    origin = asdict(header)
-    fields = {name: origin.pop(name) for name in ("plan", "step", "seconds")}
-    fields = {"format": "ddpm_np", "version": VERSION, **fields, "origin": origin}
-    tensors: dict[str, Array] = {"header": json.dumps(fields, default=np.generic.item)}
-    tensors["betas"] = header.plan.diffusion.betas()
+def save_checkpoint(path: Path, plan: Plan, layout: Layout, vectors: dict[str, Array]) -> None:
+    origin = asdict(plan)
+    header = {"format": "ddpm_np", "version": VERSION, "origin": origin}
+    header |= {name: origin.pop(name) for name in ("step", "seconds")}
+    header["plan"] = {name: origin.pop(name) for name in PARTS}
+    tensors: dict[str, Array] = {"header": json.dumps(header, default=np.generic.item)}
+    tensors["betas"] = plan.diffusion.betas()
     for kind, vector in vectors.items():
         tensors |= {f"{kind}/{name}": view for name, view in layout.views(vector).items()}
     with atomic_write(path) as file:
         np.savez(file, **tensors)
 
 
-def load_checkpoint(path: Path, *kinds: str) -> tuple[Header, dict[str, Array]]:
-    """The header, and the flat vectors that are asked for by name."""
+def load_checkpoint(path: Path, *kinds: str) -> tuple[Plan, dict[str, Array]]:
+    """The plan, and the flat vectors that are asked for by name."""
     try:
         with blame_file("it is cut short, damaged or not a checkpoint; use another copy"):
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 require("header" in archive, "it is not a ddpm_np checkpoint; train.py writes one")
-                header = read_header(archive)
+                plan = read_header(archive)
                 whole = set(kinds) <= {"ema"} or "params/conv_in.bias" in archive
                 require(whole, "it is a snapshot, which holds the EMA weights only")
-                layout = UNet(header.plan.unet).layout
+                layout = UNet(plan.unet).layout
                 require_memory(4 * layout.size * len(kinds), "its weights", "use a larger machine")
-                return header, {kind: read_vector(archive, kind, layout) for kind in kinds}
+                return plan, {kind: read_vector(archive, kind, layout) for kind in kinds}
     except UserError as error:
         raise UserError(f"cannot load {path}: {error}") from error
 
 
-def read_header(archive: Any) -> Header:
+def read_header(archive: Any) -> Plan:
     fields = json.loads(read_member(archive, "header").item())
     version = fields["version"]
     require(0 < version <= VERSION, f"its format is version {version}; upgrade ddpm_np to read it")
-    unet, diffusion, recipe = (fields["plan"][name] for name in ("unet", "diffusion", "recipe"))
+    unet, diffusion, recipe = (fields["plan"][name] for name in PARTS)
     for part in (unet, diffusion):
         part |= {name: tuple(value) for name, value in part.items() if isinstance(value, list)}
     if version > 2:  # the code that reads it may lack the schedule, or have changed it
@@ -83,10 +66,10 @@ def read_header(archive: Any) -> Header:
         if not (named and np.allclose(named(len(betas)), betas, rtol=1e-6, atol=0)):
             diffusion["schedule"] = tuple(betas.tolist())
     origin = {"offset_noise": recipe.pop("offset_noise", 0.0)} | fields["origin"]
-    plan = Plan(UNetConfig(**unet), Diffusion(**diffusion), Recipe(**recipe))
+    origin |= {"step": int(fields["step"]), "seconds": float(fields["seconds"])}
+    plan = Plan(UNetConfig(**unet), Diffusion(**diffusion), Recipe(**recipe), **origin)
     validate_model(plan.unet, plan.diffusion)
-    validate_recipe(plan.recipe)
-    return Header(plan, **origin, step=int(fields["step"]), seconds=float(fields["seconds"]))
+    return plan
 
 
 def read_vector(archive: Any, kind: str, layout: Layout) -> Array:

@@ -130,11 +130,9 @@ def diffusion_to_json(diffusion: Diffusion) -> Json:
 
 def diffusion_from_json(config: Json, class_names: tuple[str, ...]) -> Diffusion:
     options, kind = dict(config), config.get("_class_name", "DDPMScheduler")
-    require(
-        kind in ("DDPMScheduler", "DDIMScheduler"),
-        f"its scheduler, {kind}, is not implemented; if it was trained as a DDPM, keep only "
-        "num_train_timesteps, prediction_type and the beta options in scheduler_config.json",
-    )
+    problem = f"its scheduler, {kind}, is not implemented; if it was trained as a DDPM, keep only"
+    kept = "num_train_timesteps, prediction_type and the beta options in scheduler_config.json"
+    require(kind in ("DDPMScheduler", "DDIMScheduler"), f"{problem} {kept}")
     T = options.pop("num_train_timesteps", 1000)
     require_int("num_train_timesteps", T, 2, 100_000)
     start, end = options.pop("beta_start", 1e-4), options.pop("beta_end", 0.02)

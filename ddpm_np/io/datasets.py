@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from io import StringIO
@@ -14,14 +13,14 @@ from PIL import Image
 
 from ..arrays import Array
 from .download import PUBLISHED, cached
-from .errors import UserError, blame_file, keywords_checked, require, require_choice, require_int
+from .errors import UserError, blame_file, checked, require, require_choice, require_int
 from .folders import Notes, Place, choose, list_files, note_left_out
 from .images import NOT_PICTURES, Size, conform, read_pictures
 from .numpy_files import as_pixels, read_arrays, read_cifar, read_idx
 from .settings import MAX_SIDE
 
 BUNDLED = Path(__file__).parent.parent / "data" / "fashion_mnist_4096.npz"
-ImageSize = int | str | Sequence[int]  # 32, "32", "24x32" or (24, 32)
+ImageSize = Any  # 32, "32", "24x32" or (24, 32)
 COPIED_BYTES = 2**28  # a .npy up to this is copied, so that nothing can change it in mid-run
 HELD_OUT_FILES = 512
 CONVERT = "unpack any archive, and convert other files to PNG, JPEG or one N x H x W x C .npy"
@@ -63,10 +62,10 @@ def stamp_of(images: Array) -> tuple[Any, ...]:
     return (file, os.path.getsize(file), os.path.getmtime(file)) if os.path.exists(file) else ()
 
 
-@keywords_checked
+@checked({})
 def load_data(
     data: Any = None,
-    image_size: ImageSize | None = None,
+    image_size: ImageSize = None,
     channels: int | None = None,
     split: str = "train",
 ) -> Dataset:
@@ -115,12 +114,10 @@ def require_contrast(dataset: Dataset) -> None:
     some = np.random.default_rng(0).permutation(len(dataset.images))[:256]
     low = np.quantile([dataset.images[i].min(axis=(0, 1)) for i in some], 0.1, axis=0)
     high = np.quantile([dataset.images[i].max(axis=(0, 1)) for i in some], 0.9, axis=0)
-    require(
-        (high - low).max() >= 32 and high.max() >= 64,
-        f"the images are blank or nearly so, with values from {low.min():.0f} to {high.max():.0f} "
-        f"of 255 ({dataset.summary}). Stretch their values to 0..255 and save them with 8 bits; "
-        "if they are light shapes on a transparent ground, put them on a dark one",
-    )
+    problem = f"the images are blank or nearly so, from {low.min():.0f} to {high.max():.0f} of 255"
+    cure = "Stretch their values to 0..255, in 8 bits; put light shapes on a dark, opaque ground"
+    clear = (high - low).max() >= 32 and high.max() >= 64
+    require(clear, f"{problem} ({dataset.summary}). {cure}")
 
 
 def parse_size(size: ImageSize) -> Size:
@@ -141,10 +138,17 @@ def is_name(source: Any) -> bool:
     return isinstance(source, str) and source in PUBLISHED and not os.path.exists(source)
 
 
+def source_of(data: Any) -> str | None:
+    """How to find it again: a name, a full path, "" for the bundled images, None for an array."""
+    if data is None or is_name(data):
+        return data or ""
+    return str(Path(data).expanduser().absolute()) if is_path(data) else None
+
+
 def read_source(source: Any, size: Size | None, split: str, notes: Notes) -> Dataset:
     if is_name(source):
         found = read_source(cached(str(source), split), size, split, notes)
-        return replace(found, class_names=PUBLISHED[str(source)].class_names)
+        return replace(found, class_names=PUBLISHED[str(source)]["class_names"])
     path = Path(source).expanduser()
     require(path.exists(), f"there is no such file or folder; the names are {', '.join(PUBLISHED)}")
     is_run = all(os.path.exists(path / name) for name in ("checkpoint.npz", "log.csv"))

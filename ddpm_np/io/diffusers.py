@@ -59,10 +59,8 @@ def download(name: str) -> Path:
         raise UserError(f"cannot load {name}: {error}") from error
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"there is no model at {name}, and the Hugging Face hub gave none of that name "
-            f"({reason}); check the name and the connection"
-        ) from error
+        problem = f"there is no model at {name}, and the Hugging Face hub gave none of that name"
+        raise UserError(f"{problem} ({reason}); check the name and the connection") from error
 
 
 def read_json(path: Path) -> Json:

@@ -1,59 +1,26 @@
 """The datasets that can be asked for by name. Each is downloaded once."""
 
 import hashlib
+import json
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from .errors import require
 from .folders import parse
-from .numpy_files import CLASSES
 from .progress import progress_bar
 
-
-class Published(NamedTuple):
-    url: str
-    md5: dict[str, str]  # by file name, as their makers publish them
-    class_names: list[str]
-
-
-PUBLISHED = {
-    "mnist": Published(
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        {
-            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
-            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
-            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
-        },
-        list("0123456789"),
-    ),
-    "fashion-mnist": Published(
-        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-        {
-            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
-            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
-            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
-        },
-        "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot".split(),
-    ),
-    "cifar10": Published(
-        "https://www.cs.toronto.edu/~kriz/",
-        {"cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530"},
-        CLASSES,
-    ),
-}
+# For each name: its `url`, the `md5` of each file as its makers publish it, and its `class_names`.
+PUBLISHED = json.loads((Path(__file__).parents[1] / "data" / "published.json").read_bytes())
 
 
 def cached(name: str, split: str) -> Path:
     """The dataset's folder in the cache. A file that is there already is taken as it is."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpm_np", name)
-    for file, md5 in PUBLISHED[name].md5.items():
+    for file, md5 in PUBLISHED[name]["md5"].items():
         needed = parse(file)[0] in ("", split) or split == "held out"
         if needed and not (folder / file).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            fetch(PUBLISHED[name].url + file, folder / file, md5)
+            fetch(PUBLISHED[name]["url"] + file, folder / file, md5)
     return folder
 
 

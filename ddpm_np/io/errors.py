@@ -1,10 +1,10 @@
 """The one exception that stands for a user's mistake, and the checks that raise it."""
 
-import difflib
-import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -46,19 +46,33 @@ def require_fraction(name: str, value: Any) -> None:
     require(fits, f"{name} must be at least 0 and below 1, not {value!r}")
 
 
+def require_positive(name: str, value: Any) -> None:
+    require(isinstance(value, Real) and float(value) > 0, f"{name} must be above 0, not {value!r}")
+
+
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value in list(choices), f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def keywords_checked(function: Function) -> Function:
-    """A mistyped keyword is a user's mistake too, however far down it was handed."""
-    known = list(inspect.signature(function).parameters)
+def checked(checks: dict[str, Any]) -> Callable[[Function], Function]:
+    """Gives a function these keywords, each with its check or None. A None is a default."""
 
-    @wraps(function)
-    def checked(*args: Any, **keywords: Any) -> Any:
-        for name in keywords.keys() - known:
-            hint = "".join(f"; try {near}" for near in difflib.get_close_matches(name, known, 1))
-            raise UserError(f"there is no keyword {name}{hint}")
-        return function(*args, **keywords)
+    def decorate(function: Function) -> Function:
+        known = {n: p for n, p in signature(function).parameters.items() if p.kind != p.VAR_KEYWORD}
+        for name in checks:
+            known.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=None))
 
-    return cast(Function, checked)
+        @wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            for name, value in [*zip(known, args, strict=False), *keywords.items()]:
+                if name not in known:
+                    hint = "".join(f"; try {near}" for near in get_close_matches(name, known, 1))
+                    raise UserError(f"there is no keyword {name}{hint}")
+                if value is not None and checks.get(name):
+                    checks[name](value)
+            return function(*args, **{k: v for k, v in keywords.items() if v is not None})
+
+        vars(call)["__signature__"] = Signature(list(known.values()))  # for help() and notebooks
+        return cast(Function, call)
+
+    return decorate

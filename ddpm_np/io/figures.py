@@ -1,11 +1,11 @@
-"""Images laid out side by side."""
+"""The pictures that runs write: images side by side, and line charts. Pillow draws them."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from ..arrays import Array
 from ..forward import from_pixels, q_sample, to_pixels
@@ -13,6 +13,8 @@ from .images import to_image
 
 GAP = 2
 MOST_PIXELS = 1.2e6  # in a picture: even of noise, that is under 4 MB
+LEFT, TOP, RIGHT, BOTTOM = 56, 28, 696, 364  # of a chart's frame
+DARK, LIGHT, ORANGE = "#1a5fb4", "#c9dbef", "#d9600b"
 
 
 def grid(images: Any, columns: int | None = None, period: int = 1) -> Image.Image:
@@ -64,3 +66,45 @@ def save_trajectory(folder: Path, frames: Array) -> None:
     moments = np.unique(np.linspace(0, len(film) - 1, 11).round().astype(int))
     rows = [row[moments] for pair in zip(x_t[:3], x_0[:3], strict=True) for row in pair]
     grid(np.concatenate(rows), len(moments)).save(folder / "trajectory.png")
+
+
+def round_ticks(low: float, high: float) -> Array:
+    """About five round numbers, which enclose `low` and `high`."""
+    span = high - low or high or 1
+    unit = 10.0 ** math.floor(math.log10(span / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) < 8)
+    return step * np.arange(math.floor(low / step), math.ceil((low + span) / step) + 1)
+
+
+def chart(title: str, lines: list[Any], ceiling: float = np.inf) -> Image.Image:
+    """`lines` are (name, colour, x, y). What is above the `ceiling` runs along the top."""
+    lines = [(*key, x[ok], y[ok]) for *key, x, y in lines if (ok := np.isfinite(y)).any()]
+    xs, ys = (np.concatenate([line[axis] for line in lines]) for axis in (2, 3))
+    across, up = round_ticks(0, xs.max()), round_ticks(ys.min(), min(ys.max(), ceiling))
+    picture = Image.new("RGB", (RIGHT + 24, BOTTOM + 36), "white")
+    draw = ImageDraw.Draw(picture)
+    draw.text((LEFT, 8), title, "black")
+    columns, rows = np.linspace(LEFT, RIGHT, len(across)), np.linspace(BOTTOM, TOP, len(up))
+    for y, row in zip(up, rows, strict=True):
+        draw.line([(LEFT, row), (RIGHT, row)], "#e4e4e4")
+        draw.text((6, row - 6), f"{y:.4g}", "black")
+    for x, column in zip(across, columns, strict=True):
+        draw.text((column - 8, BOTTOM + 8), f"{x:,.7g}", "black")
+    for i, (name, colour, x, y) in enumerate(lines, 1):
+        points = zip(np.interp(x, across, columns), np.interp(y, up, rows), strict=True)
+        draw.line(list(points), colour, 2)
+        draw.line([(RIGHT - 220, TOP + 14 * i), (RIGHT - 200, TOP + 14 * i)], colour, 2)
+        draw.text((RIGHT - 194, TOP + 14 * i - 6), name, "black")
+    draw.rectangle((LEFT, TOP, RIGHT, BOTTOM), outline="black")
+    return picture
+
+
+def loss_chart(log: Array, measured: Array) -> Image.Image:
+    """From the columns of log.csv and of held_out.csv."""
+    parts = np.array_split(log[:2], min(200, log.shape[1]), axis=1)
+    middles, means = np.transpose([part.mean(axis=1) for part in parts])
+    steps, held_out, train = measured[:, measured[0] > 0]
+    lines = [("the batches, as trained on", LIGHT, middles, means)]
+    lines.append(("training images, at fixed noise", DARK, steps, train))
+    lines.append(("held-out images, at fixed noise", ORANGE, steps, held_out))
+    return chart("loss by step", lines, 3 * np.nanmedian(means))

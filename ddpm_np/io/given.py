@@ -1,9 +1,11 @@
 """The single images that sampling may be given, as files or arrays: a picture, and its mask."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from PIL import Image, ImageOps
 
 from ..arrays import Array
@@ -55,6 +57,16 @@ def read_small_image(source: Any, shape: Shape) -> Array:
     return read_image(source, (h, w, C))[(h - rows) // 2 :, (w - columns) // 2 :][:rows, :columns]
 
 
+def read_noise(source: Any, shape: Shape) -> Array:
+    with blame_file(f"cannot read --noise {source if is_path(source) else ''} as a .npy array"):
+        noise = open_memmap(expanduser(source), "r") if is_path(source) else np.asarray(source)
+    fits = noise.shape[1:] == shape and noise.dtype.kind == "f" and len(noise)
+    wanted = f"--noise must be floats of N x {' x '.join(map(str, shape))}"
+    require(fits, f"{wanted}, not {noise.dtype} of {noise.shape}")
+    require(np.isfinite(noise).all(), "--noise holds NaN or infinite values")
+    return noise
+
+
 def marked(picture: Image.Image) -> Array:
     """What a mask means: its white, or else its strokes, or else what was erased from it."""
     grey, alpha = map(np.asarray, picture.convert("RGBA").convert("LA").split())
@@ -63,11 +75,8 @@ def marked(picture: Image.Image) -> Array:
         paint = grey[opaque]
         strokes, one_colour = opaque.mean() <= 0.5, paint.min() > paint.max() / 2
         also_drawn = not strokes and paint.any() and np.isin(paint, (0, 255)).mean() > 0.9
-        require(
-            strokes == one_colour and not also_drawn,
-            "it is ambiguous whether the mask's transparent or painted part is to be filled; "
-            "paint that part white and the rest black",
-        )
+        problem = "it is ambiguous whether the mask's transparent or painted part is to be filled"
+        require(strokes == one_colour and not also_drawn, f"{problem}; paint it white on black")
         return opaque == strokes
     brightness = np.asarray(picture.convert("F"))
     white = brightness.max()

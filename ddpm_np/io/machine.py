@@ -38,15 +38,10 @@ def host_memory() -> float:
     return min(limit for limit in limits if limit > 0)
 
 
-def require_memory(
-    needed: float, what: str, cure: str = FEWER, available: float | None = None
-) -> None:
-    available = host_memory() if available is None else available
-    require(
-        needed <= available,
-        f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there is "
-        f"{available / 1e9:,.1f} GB; {cure}",
-    )
+def require_memory(needed: float, what: str, cure: str = FEWER, available: float = 0) -> None:
+    available = available or host_memory()
+    problem = f"{what} would need about {needed / 1e9:,.1f} GB of memory"
+    require(needed <= available, f"{problem}, and there is {available / 1e9:,.1f} GB; {cure}")
 
 
 def available_cores() -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..arrays import Array
+from .download import PUBLISHED
 from .errors import blame_file, require
 from .folders import Notes, Place, choose, parse
 from .images import chunks, to_uint8, value_range
@@ -27,7 +28,7 @@ IMAGES = re.compile(r"images[-.]idx3[-.]ubyte(\.gz)?$", re.IGNORECASE)
 LABELS = re.compile(r"labels[-.]idx1[-.]ubyte(\.gz)?$", re.IGNORECASE)
 BATCH = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?$")
 ARCHIVE = re.compile(r"cifar.*\.(tar|tar\.gz|tgz)$", re.IGNORECASE)
-CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+CLASSES = PUBLISHED["cifar10"]["class_names"]
 VALUES = 3 * 32 * 32
 Contents = tuple[Array, Array | None, list[str] | None]  # images, labels, class names
 
@@ -75,11 +76,9 @@ def as_pixels(array: Array, notes: Notes) -> Array:
 
     if array.shape[3] == 4:
         alpha = array[:: len(array) // 64 + 1, ..., 3]  # nearly all clear or opaque, if it is one
-        require(
-            array.dtype == np.uint8 or np.isin(alpha, (alpha.min(), alpha.max())).mean() > 0.5,
-            "its fourth channel does not look like transparency, and latents or further bands "
-            "cannot be learned; keep one or three channels, or save RGBA as uint8",
-        )
+        clear = array.dtype == np.uint8 or np.isin(alpha, (alpha.min(), alpha.max())).mean() > 0.5
+        problem = "its fourth channel is not like transparency, and latents cannot be learned"
+        require(clear, f"{problem}; keep one or three channels, or save RGBA as uint8")
         notes.append("transparency shown white")
     if array.dtype == np.uint8 and any(chunk.max() > 1 for chunk in chunks(array)):
         return array

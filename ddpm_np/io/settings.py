@@ -1,8 +1,6 @@
 """What defines a model, and the limits within which its settings must lie."""
 
-import math
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,13 +12,11 @@ from ..training import Recipe
 from .errors import require, require_choice, require_fraction, require_int
 
 LARGENESS = {"small": 0.0, "large": 1.0}  # of the reverse step's variance
-VARIANCES = (*LARGENESS, "learned")
+VARIANCES = [*LARGENESS, "learned"]
 MAX_CLASSES = 2**16
 MAX_SIDE = 2048
 MAX_WIDTH = 4096
 MAX_PARAMETERS = 2_000_000_000
-MAX_BATCH = 2**16
-MAX_SEED = 2**63 - 1
 MIN_TIMESTEPS = 20  # with fewer, the scaled linear schedule would need betas above 1
 
 
@@ -50,17 +46,33 @@ class Diffusion:
         return alpha_bars(self.betas())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    """Every setting of a training run."""
+    """Every setting of a training run, and how far it is: enough to resume it with no flags."""
 
     unet: UNetConfig
     diffusion: Diffusion
     recipe: Recipe
+    preset: str = "small"
+    width: int = 0  # as --width counts it
+    save_every: int = 0  # 0 is a fifth of the run
+    init: str | None = None
+    data: str | None = None  # a path or a name; "" for the bundled images; None for an array
+    data_count: int = 0
+    data_crc: int = 0
+    hold_out: int | None = 0  # how many images are kept out; None for the source's own split
+    snapshots: bool = False
+    offset_noise: float = 0.0  # of a run that began with it
+    step: int = 0
+    seconds: float = 0.0  # of training so far
+
+    def lasting(self, max_steps: int) -> "Plan":
+        return replace(self, recipe=replace(self.recipe, max_steps=max_steps))
 
 
-def validate_diffusion(diffusion: Diffusion) -> None:
-    named = isinstance(diffusion.schedule, str)
+def validate_model(unet: UNetConfig, diffusion: Diffusion) -> None:
+    validate_unet(unet)
+    named, names = isinstance(diffusion.schedule, str), diffusion.class_names
     require_int("--timesteps", diffusion.timesteps, MIN_TIMESTEPS if named else 2, 100_000)
     if named:
         require_choice("--schedule", diffusion.schedule, SCHEDULES)
@@ -69,20 +81,10 @@ def validate_diffusion(diffusion: Diffusion) -> None:
     require(usable, "there must be one beta for each timestep, above 0 and below 1")
     require(diffusion.clip is None or diffusion.clip > 0, "the clipping range must be above 0")
     require_choice("--variance", diffusion.variance, VARIANCES)
-
-
-def validate_model(unet: UNetConfig, diffusion: Diffusion) -> None:
-    validate_unet(unet)
-    validate_diffusion(diffusion)
-    names = diffusion.class_names
-    require(
-        unet.outputs == 1 + (diffusion.variance == "learned"),
-        "out_channels must be twice in_channels if variance_type is learned_range, and else equal",
-    )
-    require(
-        unet.labels - len(names) in (0, bool(names)) and all(isinstance(n, str) for n in names),
-        f"it has {unet.labels} class embeddings, and needs as many names or one fewer",
-    )
+    rule = "out_channels must be twice in_channels if variance_type is learned_range, else equal"
+    require(unet.outputs == 1 + (diffusion.variance == "learned"), rule)
+    fits = unet.labels - len(names) in (0, bool(names)) and all(isinstance(n, str) for n in names)
+    require(fits, f"it has {unet.labels} class embeddings, and needs as many names or one fewer")
 
 
 def validate_unet(unet: UNetConfig) -> None:
@@ -92,7 +94,6 @@ def validate_unet(unet: UNetConfig) -> None:
     require_int("--blocks", unet.blocks, 1, 16)
     require_fraction("--dropout", unet.dropout)
     require_int("the number of classes", max(0, unet.labels - 1), 0, MAX_CLASSES)
-    require_int("out_channels / in_channels", unet.outputs, 1, 2)
     require_int("groups", unet.groups, 1, MAX_WIDTH)
     for width in unet.widths:
         require_int("--width times each of --multipliers", width, 4, MAX_WIDTH)
@@ -108,32 +109,15 @@ def validate_unet(unet: UNetConfig) -> None:
     require(unet.freq_shift < unet.widths[0] // 2, f"freq_shift {unet.freq_shift} is too large")
     require_fraction("norm_eps", unet.norm_eps)
     validate_size(unet.image_size, levels)
-    count = UNet(unet).layout.size
-    require(
-        count <= MAX_PARAMETERS, f"{count:,} parameters are over the limit of {MAX_PARAMETERS:,}"
-    )
+    count, most = UNet(unet).layout.size, MAX_PARAMETERS
+    require(count <= most, f"{count:,} parameters are over the limit of {most:,}")
 
 
 def validate_size(size: tuple[int, int], levels: int) -> None:
-    H, W = size
+    (H, W), unit = size, 2 ** (levels - 1)
     for side in size:
         require_int("--image-size", side, 1, MAX_SIDE)
-    unit = 2 ** (levels - 1)
-    nearest = dict.fromkeys(
-        "x".join(str(max(1, towards(side / unit)) * unit) for side in size)
-        for towards in (math.floor, math.ceil)
-    )
-    require(
-        H % unit == W % unit == 0,
-        f"a network of {levels} levels needs image sides that divide by {unit}, and {H}x{W} "
-        f"does not; use --image-size {' or '.join(nearest)}",
-    )
-
-
-def validate_recipe(recipe: Recipe) -> None:
-    require_int("--max-steps", recipe.max_steps, 1, 10**9)
-    require_int("--batch-size", recipe.batch_size, 1, MAX_BATCH)
-    require_int("--seed", recipe.seed, 0, MAX_SEED)
-    require_fraction("--ema-decay", recipe.ema_decay)
-    positive = isinstance(recipe.lr, Real) and 0 < recipe.lr < math.inf
-    require(positive, f"--lr must be a number above 0, not {recipe.lr!r}")
+    near = (unit * np.maximum(1, way(np.divide(size, unit))) for way in (np.floor, np.ceil))
+    cure = "use --image-size " + " or ".join(dict.fromkeys(f"{h:.0f}x{w:.0f}" for h, w in near))
+    rule = f"a network of {levels} levels needs image sides that divide by {unit}"
+    require(H % unit == W % unit == 0, f"{rule}, and {H}x{W} does not; {cure}")

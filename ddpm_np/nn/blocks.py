@@ -52,14 +52,12 @@ class TimeEmbedding:
 class Attention:
     """Self-attention between all positions of a feature map, added to its input."""
 
-    def __init__(self, layout: Layout, name: str, channels: int, config: UNetConfig) -> None:
-        self.heads = channels // (config.attention_head_dim or channels)
-        self.norm = GroupNorm(
-            layout, f"{name}.norm", channels, Norm(config.groups, config.norm_eps)
-        )
+    def __init__(self, layout: Layout, name: str, C: int, config: UNetConfig) -> None:
+        self.heads = C // (config.attention_head_dim or C)
+        self.norm = GroupNorm(layout, f"{name}.norm", C, Norm(config.groups, config.norm_eps))
         # Three layers side by side. The gain gives each the spread that it would have alone.
-        self.qkv = Dense(layout, f"{name}.qkv", channels, 3 * channels, gain=math.sqrt(2))
-        self.out = Dense(layout, f"{name}.out", channels, channels, gain=QUIET)
+        self.qkv = Dense(layout, f"{name}.qkv", C, 3 * C, gain=math.sqrt(2))
+        self.out = Dense(layout, f"{name}.out", C, C, gain=QUIET)
 
     def forward(self, run: Pass, x: Array) -> Array:
         qkv = self.qkv.forward(run, self.norm.forward(run, x))

@@ -14,6 +14,8 @@ import numpy as np
 from ..arrays import Array
 from ..rng import Random
 
+Gradients = tuple[Array, Array, Array]  # by an operation's input and by its two parameters
+
 
 class Geometry(NamedTuple):
     """How a 3x3 convolution meets its input. The bottom and right always get a line of zeros."""
@@ -44,7 +46,7 @@ class Ops:
     def dense(self, x: Array, weight: Array, bias: Array) -> Array:
         return (rows(x) @ weight).reshape(*x.shape[:-1], -1) + bias
 
-    def dense_backward(self, dy: Array, x: Array, weight: Array) -> tuple[Array, Array, Array]:
+    def dense_backward(self, dy: Array, x: Array, weight: Array) -> Gradients:
         dx = (rows(dy) @ weight.T).reshape(x.shape)
         return dx, rows(x).T @ rows(dy), self.column_sums(rows(dy))
 
@@ -58,9 +60,7 @@ class Ops:
         patches = np.concatenate(windows(padded, geometry.stride), axis=-1)  # (H, W, N, 9 C)
         return self.dense(patches, rows(weight), bias), padded
 
-    def conv_backward(
-        self, dy: Array, padded: Any, weight: Array, geometry: Geometry
-    ) -> tuple[Array, Array, Array]:
+    def conv_backward(self, dy: Array, padded: Any, weight: Array, geometry: Geometry) -> Gradients:
         """Returns dx, dweight, and dbias for each image."""
         patches = np.concatenate(windows(padded, geometry.stride), axis=-1)
         dpatches, dweight, _ = self.dense_backward(dy, patches, rows(weight))
@@ -97,7 +97,7 @@ class Ops:
         x_hat = centred * inv_std
         return x_hat * gamma + beta, (x_hat, inv_std, gamma, norm.groups)
 
-    def group_norm_backward(self, dz: Array, saved: Any) -> tuple[Array, Array, Array]:
+    def group_norm_backward(self, dz: Array, saved: Any) -> Gradients:
         x_hat, inv_std, gamma, groups = saved
         dx_hat = dz * gamma
         # Moving one x also moves its group's mean and variance, which takes these two parts away.
@@ -113,7 +113,7 @@ class Ops:
         y, mask = self.dropout(self.silu(z), dropout)
         return y, (statistics, z, mask)
 
-    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> tuple[Array, Array, Array]:
+    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> Gradients:
         statistics, z, mask = saved
         dz = self.silu_backward(self.dropout_backward(dy, mask), z)
         return self.group_norm_backward(dz, statistics)

@@ -1,6 +1,5 @@
 """The paper's U-Net. It takes and gives (N, H, W, C); inside, feature maps are (H, W, N, C)."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,53 +12,38 @@ from .operations import Norm
 from .parameters import Layout
 
 
-@dataclass
-class Level:
-    """The blocks at one resolution, and the convolution that leads to the next."""
+class Resample(Conv):
+    """The convolution from one level to the next. It is called as a block is, but has no time."""
 
-    blocks: list[ResBlock] = field(default_factory=list)
-    resample: Conv | None = None
+    def forward(self, run: Pass, x: Array, emb: Array = None) -> Array:
+        return super().forward(run, x)
+
+    def backward(self, run: Pass, dy: Array) -> tuple[Array, Array]:
+        return super().backward(run, dy)[0], 0
 
 
 class UNet:
     def __init__(self, config: UNetConfig) -> None:
-        self.config = config
-        self.layout = layout = Layout()
-        last = len(config.widths) - 1
-        c = config.widths[0]  # the channels of the feature map so far
-
+        self.config, self.layout = config, (layout := Layout())
+        c, pad = config.widths[0], config.downsample_padding  # c counts the map's channels so far
+        levels = [(i, width, i in config.attention_levels) for i, width in enumerate(config.widths)]
         self.time = TimeEmbedding(layout, "time", config)
         self.conv_in = Conv(layout, "conv_in", config.channels, c)
-        skip_widths = [c]
-
-        self.down: list[Level] = []
-        for i, width in enumerate(config.widths):
-            level, attend = Level(), i in config.attention_levels
+        self.down, self.up, skip_widths = list[Any](), list[Any](), [c]
+        for i, width, attend in levels:
             for j in range(config.blocks):
-                level.blocks.append(ResBlock(layout, f"down.{i}.{j}", c, width, attend, config))
-                c = width
+                self.down.append(ResBlock(layout, f"down.{i}.{j}", c, width, attend, config))
+                skip_widths.append(c := width)
+            if i < len(levels) - 1:
+                self.down.append(Resample(layout, f"down.{i}.resample", c, c, stride=2, pad=pad))
                 skip_widths.append(c)
-            if i < last:
-                pad = config.downsample_padding
-                level.resample = Conv(layout, f"down.{i}.resample", c, c, stride=2, pad=pad)
-                skip_widths.append(c)
-            self.down.append(level)
-
-        self.middle = Level()
-        for j, attend in enumerate([True, False]):
-            self.middle.blocks.append(ResBlock(layout, f"middle.{j}", c, c, attend, config))
-
-        self.up: list[Level] = []
-        for i, width in reversed(list(enumerate(config.widths))):
-            level, attend = Level(), i in config.attention_levels
+        self.middle = [ResBlock(layout, f"middle.{j}", c, c, j == 0, config) for j in range(2)]
+        for i, width, attend in reversed(levels):
             for j in range(config.blocks + 1):
-                c_in = c + skip_widths.pop()
-                level.blocks.append(ResBlock(layout, f"up.{i}.{j}", c_in, width, attend, config))
-                c = width
+                c_in, c = c + skip_widths.pop(), width
+                self.up.append(ResBlock(layout, f"up.{i}.{j}", c_in, c, attend, config))
             if i > 0:
-                level.resample = Conv(layout, f"up.{i}.resample", c, c, upsample=True)
-            self.up.append(level)
-
+                self.up.append(Resample(layout, f"up.{i}.resample", c, c, upsample=True))
         self.norm_silu = NormSilu(layout, "norm_out", c, Norm(config.groups, config.norm_eps))
         self.conv_out = Conv(layout, "conv_out", c, config.outputs * config.channels, gain=QUIET)
 
@@ -69,49 +53,35 @@ class UNet:
         emb = self.time.forward(run, t - 1, condition)  # the published weights count from 0
         h = self.conv_in.forward(run, to_maps(x, dtype))
         skips = [h]
-        for level in self.down:
-            for block in level.blocks:
-                h = block.forward(run, h, emb)
-                skips.append(h)
-            if level.resample:
-                h = level.resample.forward(run, h)
-                skips.append(h)
-        for block in self.middle.blocks:
+        for block in self.down:
             h = block.forward(run, h, emb)
-        for level in self.up:
-            for block in level.blocks:
+            skips.append(h)
+        for block in self.middle:
+            h = block.forward(run, h, emb)
+        for block in self.up:
+            if isinstance(block, ResBlock):
                 run.save(block, h.shape[-1])
-                h = block.forward(run, np.concatenate([h, skips.pop()], axis=-1), emb)
-            if level.resample:
-                h = level.resample.forward(run, h)
+                h = np.concatenate([h, skips.pop()], axis=-1)
+            h = block.forward(run, h, emb)
         return to_images(self.conv_out.forward(run, self.norm_silu.forward(run, h)), dtype)
 
     def backward(self, run: Pass, dy: Array) -> tuple[Array, Array]:
         """Adds every parameter's gradient to `run.grads`, and returns dx and dcondition."""
-        dtype = run.weights[self.conv_in.bias].dtype
-        dskips, dembs = [], []
+        dtype, dskips, demb = run.weights[self.conv_in.bias].dtype, [], {}
         dh, _ = self.conv_out.backward(run, to_maps(dy, dtype))
         dh = self.norm_silu.backward(run, dh)
-        for level in reversed(self.up):
-            if level.resample:
-                dh, _ = level.resample.backward(run, dh)
-            for block in reversed(level.blocks):
-                dboth, demb = block.backward(run, dh)
+        for block in reversed(self.up):
+            dh, demb[block] = block.backward(run, dh)
+            if isinstance(block, ResBlock):
                 width = run.restore(block)
-                dh = dboth[..., :width].copy()
-                dskips.append(dboth[..., width:])
-                dembs.append(demb)
-        for block in reversed(self.middle.blocks):
-            dh, demb = block.backward(run, dh)
-            dembs.append(demb)
-        for level in reversed(self.down):  # each output went both onwards and into a skip
-            if level.resample:
-                dh, _ = level.resample.backward(run, dh + dskips.pop())
-            for block in reversed(level.blocks):
-                dh, demb = block.backward(run, dh + dskips.pop())
-                dembs.append(demb)
+                dskips.append(dh[..., width:])
+                dh = dh[..., :width].copy()
+        for block in reversed(self.middle):
+            dh, demb[block] = block.backward(run, dh)
+        for block in reversed(self.down):  # each output went both onwards and into a skip
+            dh, demb[block] = block.backward(run, dh + dskips.pop())
         dx, _ = self.conv_in.backward(run, dh + dskips.pop())
-        dcondition = self.time.backward(run, sum(dembs))  # every block used the one embedding
+        dcondition = self.time.backward(run, sum(demb.values()))  # all used the one embedding
         return to_images(dx, dtype), dcondition
 
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 import ddpm_np
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.io.settings import Diffusion
 from tests.helpers import TINY, GaussianModel, blobs, random_model
 
 
 def test_image_i_depends_only_on_the_seed_and_i(tiny_run, monkeypatch):
-    monkeypatch.setattr("ddpm_np.backends.cpu.host.LEAST_VALUES", 1)
+    monkeypatch.setattr("ddpm_np.backends.cpu.fast_cpu.LEAST_VALUES", 1)
     images = ddpm_np.load(tiny_run, threads=2).sample(7, steps=10)
     model = ddpm_np.load(tiny_run, threads=1)
     assert images.shape == (7, 8, 8, 1) and images.dtype == np.uint8
@@ -64,7 +64,7 @@ def test_grey_colour_and_non_square_images(shape):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_changed_params_count_in_full_from_the_next_call(monkeypatch, threads):
-    monkeypatch.setattr("ddpm_np.backends.cpu.host.LEAST_VALUES", 1)
+    monkeypatch.setattr("ddpm_np.backends.cpu.fast_cpu.LEAST_VALUES", 1)
     model, x = random_model(backend=CpuBackend(threads)), np.ones((4, 8, 12, 3))
     first, held = model.predict(x, 9), model.params
     other = random_model()

@@ -7,7 +7,7 @@ import pytest
 import ddpm_np
 from ddpm_np.app import monitor
 from ddpm_np.app.start import new_run
-from ddpm_np.io.plots import round_log_ticks
+from ddpm_np.io.figures import round_ticks
 from ddpm_np.training import Recipe
 from tests.helpers import TINY, blobs, refusal
 
@@ -85,5 +85,6 @@ def test_copies_are_found_among_duplicates_and_mirror_images():
 
 
 def test_ticks_are_round():
-    assert round_log_ticks(0.013, 0.9) == pytest.approx([0.02, 0.05, 0.1, 0.2, 0.5])
-    assert round_log_ticks(0.052, 0.093) == pytest.approx([0.06, 0.07, 0.08, 0.09])
+    assert round_ticks(0, 5800) == pytest.approx(range(0, 6001, 1000))
+    assert round_ticks(0.052, 0.093) == pytest.approx([0.05, 0.06, 0.07, 0.08, 0.09, 0.1])
+    assert round_ticks(3, 3)[0] == 3 and round_ticks(0, 0)[-1] > 0

@@ -23,7 +23,7 @@ def clock(monkeypatch):
 
 
 def plan_of(out):
-    return load_checkpoint(Path(out, "checkpoint.npz"))[0].plan
+    return load_checkpoint(Path(out, "checkpoint.npz"))[0]
 
 
 def stop(report):
@@ -31,7 +31,7 @@ def stop(report):
 
 
 def test_more_time_buys_a_larger_network_and_batch_unless_they_are_given(clock, monkeypatch):
-    monkeypatch.setattr(pace, "seconds_a_step", lambda run, _: run.plan.unet.widths[0] ** 2 / 1e4)
+    monkeypatch.setattr(pace, "seconds_a_step", lambda run: run.plan.unet.widths[0] ** 2 / 1e4)
     for name, options in (
         ("a", {"minutes": 1}),
         ("b", {"minutes": 120}),
@@ -89,7 +89,7 @@ def test_minutes_that_are_spent_already_do_not_cut_a_run_short():
 def test_the_same_images_are_measured_though_the_length_changes(clock, monkeypatch):
     counts = set()
     monkeypatch.setattr(pace, "seconds_a_step", lambda *_: 0.5)
-    monkeypatch.setattr(monitor, "fixed_losses", lambda _, run, count: counts.add(count) or (1, 1))
+    monkeypatch.setattr(monitor, "fixed_losses", lambda run, count: counts.add(count) or (1, 1))
 
     def on_step(report):
         clock.now += 1
@@ -101,7 +101,8 @@ def test_the_same_images_are_measured_though_the_length_changes(clock, monkeypat
 def test_a_planned_batch_has_an_image_for_every_rank(clock, monkeypatch):
     monkeypatch.setattr(pace, "seconds_a_step", lambda *_: 0.5)
     planned, ranks = new_run(blobs(8), {}), SimpleNamespace(size=99, everyones=lambda own: [own])
-    pace.plan_for_time(planned, SimpleNamespace(ranks=ranks), end=60)
+    planned.backend = SimpleNamespace(ranks=ranks)
+    pace.plan_for_time(planned, end=60)
     assert planned.plan.recipe.batch_size == 99
 
 

@@ -9,10 +9,9 @@ from ddpm_np import select_backend
 from ddpm_np.app.check import NETWORKS
 from ddpm_np.backends.agreement import disagreement
 from ddpm_np.backends.backend import Backend
-from ddpm_np.backends.cpu import fast_cpu, group_norm, products
+from ddpm_np.backends.cpu import attention, fast_cpu, group_norm, products
 from ddpm_np.backends.cpu.convolution import conv, conv_backward, transform_filters
-from ddpm_np.backends.cpu.fast_cpu import CpuOps
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend, CpuOps
 from ddpm_np.backends.guest import working
 from ddpm_np.backends.threads import Team, here, in_threads
 from ddpm_np.backends.winograd import make_tiling, tiles
@@ -138,7 +137,7 @@ def test_group_norm_with_a_large_mean_or_a_large_output(ops, offset, gain):
 @pytest.mark.parametrize("block", [50, 2000, 2**16])
 def test_attention_in_blocks(heads, gain, block, monkeypatch):
     monkeypatch.setattr("ddpm_np.backends.threads.BLOCK", block)
-    monkeypatch.setattr(fast_cpu, "blocks", fast_cpu.blocks.__wrapped__)
+    monkeypatch.setattr(attention, "blocks", attention.blocks.__wrapped__)
     qkv = gain * np.random.default_rng(0).normal(size=(5, 7, 3, 36))
     found, _ = CpuOps(training=False).attention(qkv, heads)
     np.testing.assert_allclose(found, Ops().attention(qkv, heads)[0], atol=1e-9)

@@ -18,8 +18,8 @@ import ddpm_np
 from ddpm_np import training
 from ddpm_np.backends import guest
 from ddpm_np.backends.backend import Backend, load_of
-from ddpm_np.backends.cpu import host
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu import fast_cpu
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.backends.threads import in_threads, pulse
 from ddpm_np.io.settings import Diffusion
 from ddpm_np.nn.config import UNetConfig
@@ -33,7 +33,7 @@ X = np.random.default_rng(0).normal(size=(7, 8, 12, 3))
 
 @pytest.fixture(autouse=True)
 def share_even_tiny_work(monkeypatch):
-    monkeypatch.setattr(host, "LEAST_VALUES", 1)
+    monkeypatch.setattr(fast_cpu, "LEAST_VALUES", 1)
 
 
 def processes_used(model):
@@ -71,7 +71,7 @@ def test_little_work_is_not_spread_over_many_threads():
 def test_only_small_networks_on_several_cores_use_processes():
     assert processes_used(random_model(backend=CpuBackend(2)))[1] != os.getpid()
     assert processes_used(random_model(backend=CpuBackend(1))) == [os.getpid()]
-    assert not CpuBackend(2).in_processes(UNet(UNetConfig()))
+    assert UNet(UNetConfig()).layout.size > fast_cpu.MOST_PARAMETERS
 
 
 def test_processes_give_the_very_bits_of_threads(monkeypatch):

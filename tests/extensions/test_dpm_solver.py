@@ -38,6 +38,6 @@ def test_the_error_falls_at_its_order(order):
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_its_default_times_are_even_in_log_snr(schedule):
     diffusion = Diffusion(schedule=schedule)
-    times = Route(random_model(diffusion=diffusion), 1000, sampler="dpm++", steps=8).times
+    times = Route(random_model(diffusion=diffusion), 1000, {"sampler": "dpm++", "steps": 8}).times
     gaps = np.diff([log_snr(abar_t) for abar_t in diffusion.alpha_bars()[times[1:-1]]])
     assert gaps == pytest.approx([gaps.mean()] * 6, rel=0.05) and gaps.mean() < 2.7

@@ -10,7 +10,7 @@ import ddpm_np
 from ddpm_np import training
 from ddpm_np.app.device import PLAIN_SWITCH, select_backend
 from ddpm_np.backends.agreement import TINY
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.backends.gpu import graphs
 from ddpm_np.backends.gpu.card import FastGpu, PlainGpu
 from ddpm_np.backends.ranks import Ranks

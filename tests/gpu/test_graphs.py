@@ -79,7 +79,9 @@ def test_a_run_waits_only_to_write_its_log():
 @emulated
 def test_a_sampling_step_is_one_replay_and_never_waits(cupy):
     model, seen = random_model(TINY, backend=FastGpu(cupy, "fp16")), []
-    Request(model, 2, steps=7).generate(range(2), lambda _: seen.append(counters()))
+    Request(model, {"num_samples": 2, "steps": 7}).generate(
+        range(2), lambda _: seen.append(counters())
+    )
     assert len({each.waits for each in seen[2:]}) == 1
     assert np.diff([each.replays for each in seen]).tolist() == [0, 1, 1, 1, 1, 1]
 

@@ -6,7 +6,7 @@ import pytest
 
 import ddpm_np
 from ddpm_np.backends.agreement import TINY
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.backends.gpu import card
 from ddpm_np.training import loss_and_gradient
 from tests.gpu.helpers import on_gpu, start_training

@@ -20,7 +20,7 @@ def changed_copy(run, change):
 
 def test_it_holds_the_settings_both_weights_and_adam(tiny_run):
     header, vectors = load_checkpoint(tiny_run / "checkpoint.npz", *VECTORS)
-    assert (header.step, header.plan.unet.widths, header.plan.diffusion.timesteps) == (
+    assert (header.step, header.unet.widths, header.diffusion.timesteps) == (
         40,
         (8, 16),
         50,
@@ -55,7 +55,7 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(tiny_run, tmp_path, monke
 
     monkeypatch.setattr(np, "savez", full_disk)
     with pytest.raises(OSError):
-        save_checkpoint(path, header, UNet(header.plan.unet).layout, vectors)
+        save_checkpoint(path, header, UNet(header.unet).layout, vectors)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 

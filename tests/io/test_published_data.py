@@ -92,7 +92,7 @@ def server(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.starts, httpd.fault, httpd.ranges = [], None, True
         md5 = {"cifar-10-binary.tar.gz": hashlib.md5(content).hexdigest()}
-        local = PUBLISHED["cifar10"]._replace(url=f"http://127.0.0.1:{httpd.server_port}/", md5=md5)
+        local = PUBLISHED["cifar10"] | {"url": f"http://127.0.0.1:{httpd.server_port}/", "md5": md5}
         monkeypatch.setitem(PUBLISHED, "cifar10", local)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")

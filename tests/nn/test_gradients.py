@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from ddpm_np.backends.backend import Backend
-from ddpm_np.backends.cpu.fast_cpu import CpuOps
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend, CpuOps
 from ddpm_np.extensions.targets import AsEps, coefficients
 from ddpm_np.io.settings import Diffusion
 from ddpm_np.nn.operations import Ops

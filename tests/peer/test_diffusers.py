@@ -8,7 +8,7 @@ import pytest
 import ddpm_np
 from ddpm_np.app.presets import make_plan
 from ddpm_np.backends.backend import Backend, Weights
-from ddpm_np.backends.cpu.host import CpuBackend
+from ddpm_np.backends.cpu.fast_cpu import CpuBackend
 from ddpm_np.forward import to_pixels
 from ddpm_np.io.diffusers import their_views, unet_to_json
 from ddpm_np.io.settings import Diffusion

@@ -28,18 +28,14 @@ class Filters(NamedTuple):
 
 
 def transform_filters(weight: Array, tiling: Tiling, training: bool) -> Filters:
-    taps, (c_in, c_out) = weight.reshape(9, -1), weight.shape[2:]
+    taps, (c_in, c_out) = weight.reshape(9, *weight.shape[2:]), weight.shape[2:]
+    paneled = avx512() and c_out % PANEL == 0
+    if paneled and not training:  # the backward pass needs whole rows; there, panels are only views
+        taps = grid(taps, c_in, PANEL)
+    U = aligned((len(tiling.GG), *taps.shape[1:]), weight.dtype)
     cores = here.team.cores  # the other threads are about to wait for it
-    if c_out % PANEL or not avx512():
-        U = matmul(tiling.GG, taps, None, cores).reshape(-1, c_in, c_out)
-        return Filters(U, tiling, training)
-    U = aligned((len(tiling.GG), c_in * c_out), weight.dtype)
-    if training:  # the backward pass needs whole rows, so the panels are only views
-        U = grid(matmul(tiling.GG, taps, U, cores).reshape(-1, c_in, c_out), c_in, PANEL)
-    else:
-        panels = grid(taps.reshape(9, c_in, c_out), c_in, PANEL)
-        U = matmul(tiling.GG, panels.reshape(9, -1), U, cores).reshape(-1, *panels.shape[1:])
-    return Filters(U, tiling, training)
+    matmul(tiling.GG, taps.reshape(9, -1), U.reshape(len(U), -1), cores)
+    return Filters(grid(U, c_in, PANEL) if paneled and training else U, tiling, training)
 
 
 def conv(x: Array, filters: Filters, bias: Array) -> tuple[Array, Any]:
@@ -128,10 +124,7 @@ def from_tiles(tiles: Array, along_H: Axis, along_W: Axis, out: Array) -> None:
         lines[1:, 0] += strips[:-1, -1]
 
 
-def add_bias(y: Array, bias: Array) -> None:
-    """A whole line of the map at a time: NumPy adds long rows faster than short ones."""
-    if y.ndim == 4 and y[0, 0].size < 512:
-        line = np.empty(y.shape[1:], y.dtype)
-        line[...] = bias
-        bias = line
-    y += bias
+def add_bias(y: Array, bias: Array) -> Array:
+    """In place, and a whole line of the map at a time: NumPy is slow over short rows."""
+    y += np.full(y.shape[1:], bias) if y.ndim == 4 and y[0, 0].size < 512 else bias
+    return y

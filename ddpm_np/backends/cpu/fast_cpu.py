@@ -1,23 +1,32 @@
-"""The fast operations: Winograd convolution, GroupNorm in few passes, and products in pieces."""
+"""The fast CPU backend: its operations, and processes in place of threads for small networks."""
 
+import re
+import sys
 import threading
-from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ...arrays import Array
-from ...nn.operations import Dropout, Geometry, Norm, Ops, by_head, rows
-from ..backend import Weights
-from ..threads import blocks, each
+from ...nn.layers import Pass
+from ...nn.operations import Geometry, Gradients, rows
+from ...nn.unet import UNet
+from ...training import Recipe, State, descend
+from ..backend import Backend, Weights, Work, load_of
 from ..winograd import cheapest_tiling
+from .attention import attention_in_blocks, folded
 from .convolution import add_bias, conv, conv_backward, transform_filters
-from .folding import Folded
-from .group_norm import group_norm, group_norm_backward
+from .group_norm import NormOps
+from .processes import code_of, in_processes
 from .products import matmul
 
+MOST_PARAMETERS = 2**22  # with more, threads lose little, and each process repeats too much
+MOST_PROCESSES = 32  # each holds a Python and a NumPy of its own
+LEAST_VALUES = 2**18  # of work for one process; with less, the messages cost what it would gain
+SHARED = re.compile(r"ddpm_np\.(?!app|io|backends|__main__)")  # modules that workers must agree on
 
-class CpuOps(Ops):
+
+class CpuOps(NormOps):
     """Without `training` nothing is saved. The filters of `weights` are transformed only once."""
 
     def __init__(self, training: bool = True, weights: Weights | None = None, images: int = 0):
@@ -37,21 +46,18 @@ class CpuOps(Ops):
                 filters = derived[id(weight)] = transform_filters(weight, tiling, self.training)
         return conv(x, filters, bias)
 
-    def conv_backward(
-        self, dy: Array, saved: Any, weight: Array, geometry: Geometry
-    ) -> tuple[Array, Array, Array]:
+    def conv_backward(self, dy: Array, saved: Any, weight: Array, geometry: Geometry) -> Gradients:
         if not isinstance(saved, tuple):
             return super().conv_backward(dy, saved, weight, geometry)
         return *conv_backward(dy, *saved), self.pixel_sums(dy)
 
     def dense(self, x: Array, weight: Any, bias: Array) -> Array:
-        if isinstance(weight, Folded):
-            return weight.apply(self.dense, x)
-        y = matmul(rows(x), weight).reshape(*x.shape[:-1], -1)
-        add_bias(y, bias)
-        return y
+        if isinstance(weight, list):  # see `folded`
+            parts = [self.dense(x, *layer) if layer else x for layer in weight]
+            return np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+        return add_bias(matmul(rows(x), weight).reshape(*x.shape[:-1], -1), bias)
 
-    def dense_backward(self, dy: Array, x: Array, weight: Array) -> tuple[Array, Array, Array]:
+    def dense_backward(self, dy: Array, x: Array, weight: Array) -> Gradients:
         dy = rows(dy)
         return matmul(dy, weight.T).reshape(x.shape), matmul(rows(x).T, dy), self.column_sums(dy)
 
@@ -60,37 +66,34 @@ class CpuOps(Ops):
             return super().attention(qkv, heads)
         return attention_in_blocks(qkv, heads), None
 
-    def group_norm(self, x: Array, gamma: Array, beta: Array, norm: Norm) -> tuple[Array, Any]:
-        return group_norm(x, gamma, beta, norm, False, None, self.training)
 
-    def group_norm_backward(self, dz: Array, saved: Any) -> tuple[Array, Array, Array]:
-        return group_norm_backward(dz, saved)
+class CpuBackend(Backend):
+    kind = ""
+    code: Any = None  # as it was at the first call
 
-    def norm_silu_dropout(
-        self, x: Array, gamma: Array, beta: Array, norm: Norm, dropout: Dropout | None
-    ) -> tuple[Array, Any]:
-        return group_norm(x, gamma, beta, norm, True, dropout, self.training)
+    def begin(self, weights: Weights, grad: Array, images: int) -> Pass:
+        run = super().begin(weights, grad, images)
+        run.ops = CpuOps(grad is not None, weights, images)
+        if grad is None and weights.unet.config.attention_head_dim is None:
+            run.weights = weights.derived["all"] = weights.derived.get("all") or folded(run.weights)
+        return run
 
-    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> tuple[Array, Array, Array]:
-        return group_norm_backward(dy, saved)
+    def workers(self, unet: UNet, count: int) -> int:
+        most = min(self.threads, MOST_PROCESSES, count, count * load_of(unet)[0] // LEAST_VALUES)
+        return max(1, most) if unet.layout.size <= MOST_PARAMETERS else super().workers(unet, count)
 
+    def run_shares(self, work: Work, weights: Weights, shares: Any, grads: Any) -> list[Any]:
+        if shares[1:] and weights.params.size <= MOST_PARAMETERS and weights.params.itemsize == 4:
+            self.code = self.code or code_of(filter(SHARED.match, list(sys.modules)))
+            if results := in_processes(self, work, weights, shares, grads):
+                return results
+        return super().run_shares(work, weights, shares, grads)
 
-def attention_in_blocks(qkv: Array, heads: int) -> Array:
-    """The scores stay in the cache, and the output is normalised in place of them."""
-    y = np.empty((*qkv.shape[:-1], qkv.shape[-1] // 3), qkv.dtype)
-    (q, k, v), (out,) = by_head(qkv, 3, heads), by_head(y, 1, heads)
-    N, _, tokens, d = q.shape
-    q, ones = q * d**-0.5, np.ones(tokens, q.dtype)
-    longest_q, longest_k = (np.einsum("nhti,nhti->nht", a, a).max() ** 0.5 for a in (q, k))
-    tame = longest_q * longest_k < 40  # no score is larger, so exp is safe as it is
+    def descend(self, state: State, grad: Array, norm: Array, lr: float, recipe: Recipe) -> None:
+        """The method's own, on one part of the vectors at a time."""
 
-    def attend(block: tuple[slice, slice, slice]) -> None:
-        p = q[block] @ k[block[:2]].swapaxes(-1, -2)
-        if not tame:
-            p -= p.max(axis=-1, keepdims=True)
-        np.exp(p, out=p)
-        np.divide(p @ v[block[:2]], (p @ ones)[..., None], out=out[block])
+        def update(part: slice) -> None:
+            params, ema, m, v = state.params[part], state.ema[part], state.m[part], state.v[part]
+            descend(State(params, ema, m, v, state.step), grad[part], norm, lr, recipe)
 
-    cuts = blocks(N, heads * tokens**2), blocks(heads, tokens**2), blocks(tokens, min(tokens, 512))
-    each(attend, list(product(*cuts)))
-    return y
+        self.by_parts(update, grad)

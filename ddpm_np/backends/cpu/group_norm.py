@@ -4,64 +4,65 @@ That takes fewer passes than the reference does, and each block stays in the cac
 """
 
 import math
-from functools import cache
+from functools import cache, partialmethod
 from typing import Any
 
 import numpy as np
 
 from ...arrays import Array
-from ...nn.operations import Dropout, Norm
+from ...nn.operations import Gradients, Norm, Ops
 from ..guest import ROW_BUFFER
 from ..threads import blocks, each
 from .products import avx512
 
-
-def group_norm(
-    x: Array, gamma: Array, beta: Array, norm: Norm, silu: bool, dropout: Dropout | None, save: bool
-) -> tuple[Array, Any]:
-    H, W, N, C = shape = x.shape
-    x, group_size = x.reshape(-1, abreast(H * W, N * C) * N * C), C // norm.groups
-    mean, squared, variance = moments(x, group_size, H * W)
-    if np.count_nonzero(squared > 30 * variance):  # E[x^2] - mean^2 has lost digits
-        x = x - mean
-        mean, _, variance = moments(x, group_size, H * W)
-    inv_std = (variance + norm.eps) ** -0.5
-    scale = (inv_std.reshape(-1, C) * gamma).ravel()
-    shift = (beta - (mean * scale).reshape(-1, C)).ravel()
-
-    if silu:
-        y, slope = scaled_silu(x, scale, shift, save)
-    else:
-        y, slope = x * scale + shift, None
-    if dropout:
-        mask = np.multiply(dropout.kept(shape), 1 / (1 - dropout.rate), dtype=x.dtype, order="C")
-        mask = mask.reshape(x.shape)
-        y *= mask
-        slope = np.multiply(slope, mask, out=slope) if save else None
-    return y.reshape(shape), (x, mean, inv_std, scale, slope, group_size)
+filled = cache(np.full)
 
 
-def group_norm_backward(dy: Array, saved: Any) -> tuple[Array, Array, Array]:
-    """The reference's formula with x_hat written out, which leaves dx = a dz + b x + c."""
-    x, mean, inv_std, a, slope, group_size = saved
-    dz, (H, W, _, C) = dy.reshape(x.shape), dy.shape
-    dz = dz.copy() if slope is None else np.multiply(slope, dz, out=slope)
-    dbeta, dgamma = sums = sums_and_products(dz, x)
-    dgamma -= mean * dbeta
-    dgamma *= inv_std
-    via_mean, via_variance = group_means(sums * a, group_size, len(x), H * W)
-    b = via_variance * -inv_std
-    c = -via_mean - b * mean
+class NormOps(Ops):
+    training = True
 
-    def finish(piece: slice) -> None:
-        dx = dz[piece]
-        dx *= a
-        dx += x[piece] * b
-        dx += c
+    def norm_silu_dropout(
+        self, x: Array, gamma: Array, beta: Array, norm: Norm, dropout: Any, silu: bool = True
+    ) -> tuple[Array, Any]:
+        H, W, N, C = shape = x.shape
+        x, group = x.reshape(-1, abreast(H * W, N * C) * N * C), (H * W, C // norm.groups)
+        mean, mean_square = group_means(sums_and_products(x, x), len(x), *group)
+        if (mean * mean > 0.97 * mean_square).any():  # E[x^2] - mean^2 would lose its digits
+            x = x - mean
+            mean, mean_square = group_means(sums_and_products(x, x), len(x), *group)
+        inv_std = 1 / np.sqrt(mean_square - mean * mean + norm.eps)
+        scale = (inv_std.reshape(-1, C) * gamma).ravel()
+        shift = (beta - (mean * scale).reshape(-1, C)).ravel()
+        y, slope = scaled_silu(x, scale, shift, self.training) if silu else (x * scale + shift, 0)
+        if dropout:
+            kept, boost = dropout.kept(shape), 1 / (1 - dropout.rate)
+            y *= (mask := np.multiply(kept, boost, dtype=x.dtype, order="C").reshape(x.shape))
+            slope *= mask
+        return y.reshape(shape), (x, mean, inv_std, scale, slope, group)
 
-    each(finish, blocks(*x.shape))
-    dbeta, dgamma = sums.reshape(2, -1, C).sum(axis=1)
-    return dz.reshape(dy.shape), dgamma, dbeta
+    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> Gradients:
+        """The reference's formula with x_hat written out, which leaves dx = a dz + b x + c."""
+        x, mean, inv_std, a, slope, group = saved
+        dz = dy.reshape(x.shape)
+        dz = np.multiply(slope, dz, out=slope) if np.ndim(slope) else dz.copy()
+        sums = sums_and_products(dz, x)
+        sums[1] = (sums[1] - mean * sums[0]) * inv_std  # now of dz and of dz x_hat
+        via_mean, via_variance = group_means(sums * a, len(x), *group)
+        b = via_variance * -inv_std
+        c = -via_mean - b * mean
+
+        def finish(piece: slice) -> None:
+            dx = dz[piece]
+            dx *= a
+            dx += x[piece] * b
+            dx += c
+
+        each(finish, blocks(*x.shape))
+        dbeta, dgamma = sums.reshape(2, -1, dy.shape[3]).sum(axis=1)
+        return dz.reshape(dy.shape), dgamma, dbeta
+
+    group_norm: Any = partialmethod(norm_silu_dropout, dropout=None, silu=False)
+    group_norm_backward: Any = norm_silu_dropout_backward
 
 
 @cache
@@ -73,33 +74,15 @@ def abreast(pixels: int, width: int) -> int:
 
 def sums_and_products(a: Array, b: Array) -> Array:
     """The column sums of a, and of a * b."""
-    sums = np.empty((2, a.shape[1]), a.dtype)
-    np.matmul(ones(len(a), a.dtype), a, out=sums[0])
-    np.einsum("ij,ij->j", a, b, out=sums[1])
-    return sums
+    return np.array([filled(len(a), 1, a.dtype) @ a, np.einsum("ij,ij->j", a, b)])
 
 
-ones = cache(np.ones)
-
-
-@cache
-def averaging(size: int, pixels: int, dtype: Any) -> Array:
-    return np.full((size, size), 1 / (size * pixels), dtype)
-
-
-def group_means(sums: Array, group_size: int, rows: int, pixels: int) -> Array:
-    """From pairs of column sums to the mean of each column's group, in the same shape."""
+def group_means(sums: Array, rows: int, pixels: int, size: int) -> Array:
+    """From pairs of sums over `rows` to the mean of each column's group, in the same shape."""
     if (count := pixels // rows) > 1:
-        sums = (ones((count, count), sums.dtype) @ sums.reshape(2, count, -1)).reshape(2, -1)
-    means = sums.reshape(-1, group_size) @ averaging(group_size, pixels, sums.dtype)
-    return means.reshape(sums.shape)
-
-
-def moments(x: Array, group_size: int, pixels: int) -> tuple[Array, Array, Array]:
-    """For each column of x, its group's mean, that squared, and the variance."""
-    mean, mean_square = group_means(sums_and_products(x, x), group_size, len(x), pixels)
-    squared = mean * mean
-    return mean, squared, mean_square - squared
+        sums = filled((count, count), 1, sums.dtype) @ sums.reshape(2, count, -1)
+    averaging = filled((size, size), 1 / (size * pixels), sums.dtype)
+    return (sums.reshape(-1, size) @ averaging).reshape(2, -1)
 
 
 def scaled_silu(x: Array, scale: Array, shift: Array, with_slope: bool) -> tuple[Array, Array]:
@@ -116,7 +99,7 @@ def scaled_silu(x: Array, scale: Array, shift: Array, with_slope: bool) -> tuple
         silu(scaled_z, y[piece], with_slope)
 
     each(apply, blocks(*x.shape))
-    return y, slope if with_slope else None
+    return y, slope if with_slope else 0
 
 
 def silu_by_tanh(half_z: Array, y: Array, with_slope: bool) -> None:

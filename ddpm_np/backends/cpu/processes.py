@@ -12,10 +12,10 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from importlib import import_module
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -44,16 +44,14 @@ class Pool:
         self.holds: Any = lambda: None
         self.memory = SharedMemory(create=True, size=4 * size * (count + 1))
         weakref.finalize(self, self.memory.unlink)
-        root = str(Path(__file__).parents[3])
+        root, name = str(Path(__file__).parents[3]), self.memory.name
         lifeline, self.lifeline = multiprocessing.Pipe(False)
 
-        def start(name: str) -> None:  # sent as code: a relative sys.path is lost by a chdir
+        def start() -> None:  # sent as code: a relative sys.path is lost by a chdir
             sys.path.insert(0, root)
             import_module(__name__).serve(name, lifeline)
 
-        self.executor = ProcessPoolExecutor(
-            count, initializer=start, initargs=(self.memory.name,), env=ONE_THREAD
-        )
+        self.executor = ProcessPoolExecutor(count, initializer=start, env=ONE_THREAD)
         # Workers import the files, so they would miss a change made in memory, as in a notebook.
         self.usable = self.executor.submit(code_of, list(code)).result() == code
 
@@ -64,37 +62,32 @@ class Pool:
             vector(self.memory, 0, size)[:] = weights.params
             self.holds, self.version = weakref.ref(weights), os.urandom(8)
         job = packed(backend.__class__, work, weights.unet), self.version, images
-        futures = [
-            self.executor.submit(run_share, *job, share, row if grads else None)
-            for row, share in enumerate(shares[1:], 1)
-        ]
+        send = partial(self.executor.submit, run_share, *job)
+        futures = [send(shares[row], grads and row) for row in range(1, len(shares))]
         with working():
-            results = [backend.run_share(work, weights, shares[0], grads and grads[0], images)]
+            results = [backend.run_share(work, weights, images, shares[0], grads and grads[0])]
         for row, future in enumerate(futures, 1):
             results.append(future.result())
             if grads:
-                grads[0] += vector(self.memory, row, size)
-        if grads:
-            del grads[1:]
+                grads[:] = [np.add(grads[0], vector(self.memory, row, size), out=grads[0])]
         return results
 
 
-@contextmanager
-def borrowed(count: int, size: int, code: dict[str, Any]) -> Iterator[Pool | None]:
+def in_processes(backend: Any, work: Work, weights: Weights, shares: Any, grads: Any) -> Any:
     """None where processes cannot serve. A pool is kept, since one takes 0.3 s to start."""
-    pool = idle.pop(os.getpid(), None)
-    if not (pool and pool.count >= count and pool.size >= size and pool.code == code):
-        pool = new_pool(count, size, code)
+    pool, count, size = idle.pop(os.getpid(), None), len(shares) - 1, len(weights.params)
+    if not (pool and pool.count >= count and pool.size >= size and pool.code == backend.code):
+        if not (pool := new_pool(count, size, backend.code)):
+            return None
     try:
-        yield pool if pool and pool.usable else None
+        results = pool.usable and pool.run(backend, work, weights, shares, grads)
     except BaseException as error:
-        if pool:
-            pool.executor.shutdown(kill_workers=True)  # they may have hours to go
+        pool.executor.shutdown(kill_workers=True)  # they may have hours to go
         if isinstance(error, BrokenExecutor):
             raise OSError("a worker process died; --threads 1 needs none") from error
         raise
-    if pool:
-        idle[os.getpid()] = pool
+    idle[os.getpid()] = pool
+    return results
 
 
 def new_pool(count: int, size: int, code: dict[str, Any]) -> Pool | None:
@@ -109,7 +102,7 @@ def new_pool(count: int, size: int, code: dict[str, Any]) -> Pool | None:
     return None
 
 
-def code_of(modules: list[str]) -> dict[str, Any]:
+def code_of(modules: Iterable[str]) -> dict[str, Any]:
     """The functions, methods and numbers of these modules, in a form that can be compared."""
 
     def parts(thing: Any) -> list[Any]:
@@ -149,10 +142,9 @@ def serve(name: str, lifeline: Any) -> None:
     worker["settings"].__enter__()  # for good: this process is our own
 
 
-def run_share(job: bytes, version: bytes, images: int, shards: Any, row: int | None) -> list[Any]:
+def run_share(job: bytes, version: bytes, images: int, shards: Any, row: int | None) -> Any:
     kind, work, unet = unpacked(job)
+    shared = partial(vector, worker["memory"], size=unet.layout.size)
     if worker.get("version") != version:
-        weights = Weights(unet, vector(worker["memory"], 0, unet.layout.size))
-        worker.update(version=version, weights=weights)
-    grad = row and vector(worker["memory"], row, unet.layout.size)
-    return list(kind().run_share(work, worker["weights"], shards, grad, images))
+        worker.update(version=version, weights=Weights(unet, shared(0)))
+    return kind().run_share(work, worker["weights"], images, shards, row and shared(row))

@@ -96,8 +96,7 @@ class FastGpu(PlainGpu):
             return super().gradient(unet, loss_and_gradient)
         scale, steps = self.xp.empty((), np.float32), 0
         scaled = super().gradient(
-            unet,
-            lambda run, rows: loss_and_gradient(run, rows._replace(weight=rows.weight * scale)),
+            unet, lambda run, b: loss_and_gradient(run, b._replace(weight=b.weight * scale))
         )
 
         def gradient(params: Array, batch: Batch) -> tuple[Array, Array, Array]:

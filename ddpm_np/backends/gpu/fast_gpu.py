@@ -4,13 +4,13 @@ Feature maps are stored in float16, or float32 if asked. Parameters and their gr
 attention scores, the time embedding and the first convolution are always float32.
 """
 
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
 
 from ...arrays import Array
-from ...nn.operations import Dropout, Norm, by_head, rows
+from ...nn.operations import Gradients, Norm, by_head, rows
 from ...rng import chance_threshold
 from .launch import WARP, cut_strips
 from .transforms import ConvolutionOps
@@ -24,36 +24,21 @@ class GpuOps(ConvolutionOps):
     def dense(self, x: Array, weight: Array, bias: Array) -> Array:
         x = self.stored(x)
         y = self.blas.matmul(rows(x), weight.astype(x.dtype, copy=False))
-        lanes, _, threads = cut_strips(*y.shape)
-        self.kernels.get("columns", "add_bias", y.dtype, lanes)(threads, y, bias, *y.shape)
+        y += bias
         return y.reshape(*x.shape[:-1], -1)
 
-    def dense_backward(self, dy: Array, x: Array, weight: Array) -> tuple[Array, Array, Array]:
+    def dense_backward(self, dy: Array, x: Array, weight: Array) -> Gradients:
         x, dy = self.stored(x), rows(self.stored(dy))
         dx = self.blas.matmul(dy, weight.astype(x.dtype, copy=False).T).reshape(x.shape)
         return dx, self.blas.matmul(rows(x).T, dy, np.float32), self.column_sums(dy)
 
-    def group_norm(self, x: Array, gamma: Array, beta: Array, norm: Norm) -> tuple[Array, Any]:
-        return self.norm_silu_dropout(x, gamma, beta, norm, None, silu=0)
-
-    def group_norm_backward(self, dz: Array, saved: Any) -> tuple[Array, Array, Array]:
-        return self.norm_silu_dropout_backward(dz, saved)
-
     def norm_silu_dropout(
-        self,
-        x: Array,
-        gamma: Array,
-        beta: Array,
-        norm: Norm,
-        dropout: Dropout | None,
-        silu: int = 1,
+        self, x: Array, gamma: Array, beta: Array, norm: Norm, dropout: Any, silu: int = 1
     ) -> tuple[Array, Any]:
         x, (H, W, N, C) = self.stored(x), x.shape
         lanes, strips, threads = cut_strips(H * W, N * C, C)
-        drops = int(dropout is not None)
-        kernel = partial(
-            self.kernels.get, "group_norm", dtype=x.dtype, lanes=lanes, SILU=silu, DROPOUT=drops
-        )
+        parts: dict[str, Any] = {"SILU": silu, "DROPOUT": int(dropout is not None)}
+        kernel: Any = partial(self.kernels.get, "group_norm", dtype=x.dtype, lanes=lanes, **parts)
         sizes = H * W, N, C, C // norm.groups
         sums, y = self.xp.empty((strips, N, 2, C), np.float32), self.xp.empty_like(x)
         mask: tuple[Any, ...] = None, 0, 0, 1.0
@@ -66,7 +51,7 @@ class GpuOps(ConvolutionOps):
         kernel("norm_apply")(threads, *layer, *sizes, y)
         return y, (kernel, threads, strips, layer, sizes)
 
-    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> tuple[Array, Array, Array]:
+    def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> Gradients:
         kernel, threads, strips, layer, sizes = saved
         dy, gamma, (pixels, N, C, size) = self.stored(dy), layer[2], sizes
         sums, dx = self.xp.empty((strips, N, 2, C), np.float32), self.xp.empty_like(dy)
@@ -76,6 +61,9 @@ class GpuOps(ConvolutionOps):
         kernel("norm_backward_apply")(threads, *layer, *sizes, dy, via, dx)
         totals = self.column_sums(sums.reshape(-1, 2 * C))
         return dx, totals[C:], totals[:C]
+
+    group_norm: Any = partialmethod(norm_silu_dropout, dropout=None, silu=0)
+    group_norm_backward: Any = norm_silu_dropout_backward
 
     def attention(self, qkv: Array, heads: int) -> tuple[Array, Any]:
         qkv, (H, W, N, width) = self.stored(qkv), qkv.shape

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array
-from ...nn.operations import Geometry, Ops
+from ...nn.operations import Geometry, Gradients, Ops
 from ..winograd import make_transform
 from .cublas import Blas
 from .launch import Kernels
@@ -37,7 +37,7 @@ def transform(matrix: Array, step: int, lanes: int = 2) -> Transform:
 @cache
 def transforms_for(geometry: Geometry) -> tuple[Transform, Transform, Transform]:
     """Of the input, the filters and the output. Parameters are not aligned for several lanes."""
-    AT, BT, G, _, _, step = make_transform(4, geometry.upsample, np.float64)
+    AT, BT, G, _, step = make_transform(4, geometry.upsample, np.float64)
     if geometry.stride == 2:
         AT = AT[1 - geometry.pad :: 2]  # every other output, which leaves one product unused
     used = AT.any(axis=0)
@@ -65,9 +65,7 @@ class ConvolutionOps(Ops):
         shape, M = (*sides_out, N, weight.shape[3]), self.blas.matmul(V[..., :C], U)
         return self.from_tiles(M, A, shape, self.dtype, bias), (V, U, x.shape)
 
-    def conv_backward(
-        self, dy: Array, saved: Any, weight: Array, geometry: Geometry
-    ) -> tuple[Array, Array, Array]:
+    def conv_backward(self, dy: Array, saved: Any, weight: Array, geometry: Geometry) -> Gradients:
         """The forward pass's linear maps, transposed and in reverse."""
         (BT, G, A), (V, U, shape), (C, K) = transforms_for(geometry), saved, weight.shape[2:]
         dy = dy.astype(self.dtype, "C", copy=False)

@@ -1,17 +1,3 @@
-// Work on the columns of a matrix that CuPy's general kernels do one value at a time.
-
-KERNEL add_bias(int threads, real* y, const float* bias, int rows, int columns) {
-    if (thread_id() >= threads) return;
-    Strip strip(threads, rows, columns);
-    Pack shift;
-    EACH(l, LANES) shift.at[l] = bias[strip.column + l];  // parameters are not aligned for `load`
-    EACH_ROW(row, strip) {
-        Pack values = load(y + strip.at(row));
-        add(values, shift);
-        store(y + strip.at(row), values);
-    }
-}
-
 // Column sums in two stages, and so in a fixed order: first over each strip.
 KERNEL sum_strips(int threads, const real* __restrict__ x, float* __restrict__ sums,
                   int rows, int columns) {
