@@ -69,7 +69,7 @@ class Backend:
     kind = ", plain operations"
     tolerance = 1e-4  # of the start-up comparison
     shard_images = 32  # at most this many images in a shard,
-    shard_values = 2**25  # and at most this many values of work
+    shard_values = 2**26  # and at most this many values of work
     least_values = 2**21  # with less work each, more threads would only wait for the interpreter
 
     def __init__(self, threads: int = 1) -> None:
@@ -93,8 +93,8 @@ class Backend:
     # ---- Who takes which rows
 
     def shard_size(self, unet: UNet, training: bool) -> int:
-        most = self.shard_images // 2 if training else self.shard_images  # it keeps more
-        return max(1, min(self.shard_values // load_of(unet)[0], most))
+        most = min(self.shard_values // load_of(unet)[0], self.shard_images)
+        return max(1, most // 2 if training else most)  # training keeps more
 
     def workers(self, unet: UNet, count: int) -> int:
         return max(1, min(self.threads, count, count * load_of(unet)[0] // self.least_values))

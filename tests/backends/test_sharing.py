@@ -54,7 +54,7 @@ def test_shards_cover_the_batch_evenly_within_the_limit():
     unet = UNet(ODD)
     for threads, batch in product((1, 2, 5), range(1, 70)):
         backend = CpuBackend(threads)
-        backend.shard_values = 6 * load_of(unet)[0]
+        backend.shard_values = 12 * load_of(unet)[0]
         shares = backend.shares(unet, batch, training=True)
         assert [i for share in shares for rows in share for i in rows] == list(range(batch))
         sizes = [sum(map(len, share)) for share in shares]
