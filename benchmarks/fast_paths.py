@@ -44,7 +44,7 @@ PATHS = {  # what switches it off, and the cases that it is there for
     "Attention in blocks": (plain("attention"), [PAPER._replace(head_size=8)]),
     "Merged attention layers": (
         [(fast_cpu, "folded", dict)],
-        [PAPER._replace(batch=8, threads=None)],
+        [PAPER._replace(batch=8)],
     ),
     "Keeping freed memory": (
         [(guest, "keeping_freed_memory", nullcontext)],

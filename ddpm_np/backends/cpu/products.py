@@ -6,13 +6,14 @@ The limits here are those of its sgemm_small_kernel_permit_skylakex.c.
 """
 
 import math
-from functools import cache
+import os
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from ...arrays import Array
-from ..guest import blas
+from ..guest import blas, keeper
 from ..threads import each, here
 
 MOST_WORK = 10**6  # multiply-adds
@@ -107,5 +108,7 @@ def times_panels(a: Array, panels: Array) -> Array:
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty array that starts a cache line, so that no load of a panel's row straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
+    make = partial(np.empty, size + 64, np.uint8)
+    # Any thread may get here first, and glibc would keep room for it with each. So one makes all.
+    memory = keeper(os.getpid()).submit(make).result() if size > 2**20 else make()
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
