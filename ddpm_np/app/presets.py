@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import Array
 from ..io.datasets import parse_size
 from ..io.errors import blame_file, require
 from ..io.settings import Diffusion, Plan, validate_model, validate_unet
 from ..nn.config import UNetConfig
+from ..nn.unet import UNet
 from ..training import Recipe
 
 Options = dict[str, Any]
@@ -87,6 +89,15 @@ def shaped(unet: UNetConfig, preset: str, options: Options) -> UNetConfig:
     for height in (attended := options.get("attention", nearest)):
         require(height in heights, f"--attention {height}: the maps' heights are {heights}")
     return replace(unet, attention_levels=tuple(i for i, h in enumerate(heights) if h in attended))
+
+
+def initial_weights(plan: Plan) -> Array:
+    unet = UNet(plan.unet)
+    params = unet.layout.initial(plan.recipe.seed)
+    if plan.preset == "small":  # to a short run, the time's quick sinusoids are only noise
+        quick = unet.time.frequencies(like=params) * plan.diffusion.timesteps > 20
+        unet.layout.views(params)[unet.time.dense1.weight][np.tile(quick, 2)] = 0
+    return params
 
 
 def validate_objective(loss: str, diffusion: Diffusion) -> None:

@@ -16,12 +16,11 @@ from ..io.errors import require, require_int
 from ..io.images import chunks
 from ..io.outputs import PathLike, command_line
 from ..io.settings import Plan
-from ..nn.unet import UNet
 from ..training import State
 from .load import adapted, model_name, newest_run, read_model
 from .model import Model
 from .options import NETWORK, RUN
-from .presets import PRESETS, Options, fitting_size, make_plan, normalised
+from .presets import PRESETS, Options, fitting_size, initial_weights, make_plan, normalised
 
 MEASURED = 128  # held-out images that the loss is measured on, at most
 LEAST_TO_SPARE = 200  # a smaller set has no images to hold out
@@ -66,8 +65,7 @@ class Run:
 
     def start(self) -> None:
         """Moves `vectors` into the state, so that a large model is not held twice."""
-        layout, seed = UNet(self.plan.unet).layout, self.plan.recipe.seed
-        given = self.vectors or {"params": layout.initial(seed)}
+        given = self.vectors or {"params": initial_weights(self.plan)}
         moved, step = {k: self.backend.to_device(given.pop(k)) for k in list(given)}, self.plan.step
         self.state = State(**moved, step=step) if "ema" in moved else State.starting_at(**moved)
 

@@ -23,10 +23,12 @@ class TimeEmbedding:
         self.dense2 = Dense(layout, f"{name}.dense2", 4 * width, 4 * width)
         self.label = config.labels and Embedding(layout, f"{name}.label", config.labels, 4 * width)
 
-    def sinusoids(self, run: Pass, time: Array) -> Array:
+    def frequencies(self, like: Array) -> Array:
         half = self.config.widths[0] // 2
-        powers = np.arange(half, like=time) / (half - self.config.freq_shift)
-        angles = time[:, None] * np.exp(-math.log(10_000) * powers)  # (N, half)
+        return 10_000.0 ** -(np.arange(half, like=like) / (half - self.config.freq_shift))
+
+    def sinusoids(self, run: Pass, time: Array) -> Array:
+        angles = time[:, None] * self.frequencies(like=time)  # (N, widths[0] / 2)
         waves = [np.sin(angles), np.cos(angles)]
         features = np.concatenate(waves[::-1] if self.config.flip_sin_to_cos else waves, axis=1)
         return features.astype(run.weights[self.dense1.bias].dtype)

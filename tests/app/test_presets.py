@@ -1,7 +1,7 @@
 import pytest
 
 from ddpm_np import UserError
-from ddpm_np.app.presets import make_plan
+from ddpm_np.app.presets import initial_weights, make_plan
 from ddpm_np.nn.unet import UNet
 
 
@@ -40,6 +40,13 @@ def test_a_wider_small_network_keeps_its_groups_and_slows_down():
         4,
     )
     assert wide.recipe.lr == pytest.approx(plain.recipe.lr * 24 / 64)
+
+
+def test_only_small_starts_deaf_to_the_quick_sinusoids():
+    for preset, silent in (("small", 2 * 5), ("cifar10", 0)):
+        plan = make_plan(preset, (32, 32, 3), {"width": 24})
+        rows = UNet(plan.unet).layout.views(initial_weights(plan))["time.dense1.weight"]
+        assert (~rows.any(axis=1)).sum() == silent and rows[[11, 23]].all()
 
 
 def test_a_presets_attention_stays_near_16_pixels():
