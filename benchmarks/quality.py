@@ -62,16 +62,21 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     parser.add_argument("--data", required=True, help="its test split, if it has one")
     parser.add_argument("--samples", nargs="*", default=[], help="files of samples, made already")
-    parser.add_argument("--count", type=int, default=500, help="samples of each model")
+    parser.add_argument(
+        "--count", type=int, default=500, help="samples of each; 0 for only the error"
+    )
     args = parser.parse_args()
     real = ddpm_np.load_data(args.data, split="test").images[:1000]
-    target, colours, scores = features(real), real.mean(axis=(1, 2)), []
+    target, colours, scores = args.count and features(real), real.mean(axis=(1, 2)), []
     print("| Model | Error | Spread | Bias | ResNet | sample_distance | real_distance |")
     print("|---|---|---|---|---|---|---|")
     for name in (*args.models, *args.samples):
         if name in args.models:
             model = ddpm_np.load(name)
             error = f"{error_in_v(model, real[:256]):.2f}"
+            if not args.count:
+                print(f"| {name} | {error} |", flush=True)
+                continue
             samples = model.sample(args.count, steps=20, sampler="dpm++")
         else:
             error, samples = "", ddpm_np.load_data(name, channels=real.shape[3]).images
