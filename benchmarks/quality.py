@@ -62,9 +62,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     parser.add_argument("--data", required=True, help="its test split, if it has one")
     parser.add_argument("--samples", nargs="*", default=[], help="files of samples, made already")
-    parser.add_argument(
-        "--count", type=int, default=500, help="samples of each; 0 for only the error"
-    )
+    parser.add_argument("--count", type=int, default=1000, help="0 gives the error alone")
     args = parser.parse_args()
     real = ddpm_np.load_data(args.data, split="test").images[:1000]
     target, colours, scores = args.count and features(real), real.mean(axis=(1, 2)), []

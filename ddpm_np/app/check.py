@@ -47,7 +47,7 @@ def describe_machine(cupy: Any = None) -> str:
 
 @taking(*MACHINE, SEED)
 def check(
-    device: str = "auto", threads: Any = None, precision: Any = None, seed: int = 0, **plain: bool
+    device: str = "auto", threads: Any = None, precision: Any = None, seed: int = 0, **flags: bool
 ) -> bool:
     """Test every backward pass and every fast operation, print the errors, and say if all pass."""
     try:
@@ -60,7 +60,7 @@ def check(
     tests: dict[str, Any] = {"Plain gradients": partial(gradient_error, Ops(), seed)}
     if cupy:
         tests["Plain CuPy"] = lambda config: disagreement(PlainGpu(cupy), config)
-    if not plain.get("reference"):
+    if not flags.get("reference"):
         tests["Fast gradients"] = partial(gradient_error, CpuOps(), seed)
         tests["Fast CPU"] = partial(disagreement, CpuBackend(threads or available_cores()))
         for kind in PRECISIONS:

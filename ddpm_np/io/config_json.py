@@ -84,7 +84,7 @@ def unet_to_json(unet: UNetConfig) -> Json:
 def unet_from_json(config: Json) -> UNetConfig:
     refuse_the_rest({name: config[name] for name in UNET_ONLY if name in config}, UNET_ONLY)
     C = config.get("in_channels", 3)
-    require(C in (1, 2, 3), f"it has {C} channels (in_channels), and at most 3 are implemented")
+    require(C in (1, 2, 3), f"it has {C!r} channels (in_channels), and at most 3 are implemented")
     size: Any = config.get("sample_size")
     require(size, "its config.json has no sample_size; add the images' size there")
     down: Any = config.get("down_block_types", ["DownBlock2D"] + ["AttnDownBlock2D"] * 3)

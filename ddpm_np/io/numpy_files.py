@@ -38,7 +38,8 @@ def read_member(archive: Any, name: str) -> Array:
     with archive.zip.open(f"{name}.npy") as file:
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-        require_memory(math.prod(shape) * dtype.itemsize, f"{name}, of shape {shape},")
+        if (size := math.prod(shape) * dtype.itemsize) > 2**24:  # a checkpoint has many small ones
+            require_memory(size, f"{name}, of shape {shape},")
     return archive[name]
 
 
