@@ -93,8 +93,8 @@ class Backend:
     # ---- Who takes which rows
 
     def shard_size(self, unet: UNet, training: bool) -> int:
-        most = min(self.shard_values // load_of(unet)[0], self.shard_images)
-        return max(1, most // 2 if training else most)  # training keeps more
+        values = self.shard_values // 2 if training else self.shard_values  # training keeps more
+        return max(1, min(values // load_of(unet)[0], self.shard_images))
 
     def workers(self, unet: UNet, count: int) -> int:
         return max(1, min(self.threads, count, count * load_of(unet)[0] // self.least_values))

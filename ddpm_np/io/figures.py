@@ -107,4 +107,4 @@ def loss_chart(log: Array, measured: Array) -> Image.Image:
     lines = [("the batches, as trained on", LIGHT, middles, means)]
     lines.append(("training images, at fixed noise", DARK, steps, train))
     lines.append(("held-out images, at fixed noise", ORANGE, steps, held_out))
-    return chart("loss by step", lines, 3 * np.nanmedian(means))
+    return chart("loss by step", lines, np.nanmax([1.4 * np.nanmedian(means), *held_out, *train]))
