@@ -38,8 +38,10 @@ def frechet(ours: Array, real: Array) -> float:
     mean, spread = real.mean(axis=0), real.std(axis=0) + 1e-4
     ours, real = (ours - mean) / spread, (real - mean) / spread
     variances, axes = np.linalg.eigh(real.T @ real / len(real))
-    ours = ours @ axes / np.sqrt(variances + 0.001)  # the floor keeps faint axes from dominating
-    wanted, shift = variances.clip(0) / (variances + 0.001), ours.mean(axis=0)
+    # A floor keeps faint axes from dominating. With few images, most seem fainter than they are.
+    floor = 0.001 + max(0, 2 * len(variances) / len(real) - 1) / 45
+    ours = ours @ axes / np.sqrt(variances + floor)
+    wanted, shift = variances.clip(0) / (variances + floor), ours.mean(axis=0)
     found = (ours - shift).T @ (ours - shift) / len(ours)
     shared = np.sqrt(np.linalg.eigvalsh(found * np.sqrt(np.outer(wanted, wanted))).clip(0)).sum()
     return float(shift @ shift + (wanted.sum() + found.trace() - 2 * shared) / 40) / len(wanted)

@@ -29,6 +29,13 @@ def test_it_notices(fault):
     assert found["sample_distance"] > 1.7 * found["real_distance"]
 
 
+def test_with_fewer_images_than_features_the_scale_stays_and_a_tint_is_not_drowned():
+    tinted = np.clip(FAULTS["tint"](OTHERS), 0, 255).astype(np.uint8)
+    few, many = distances(tinted, REAL[:160]), distances(tinted, REAL)
+    assert 1.7 * few["real_distance"] < few["sample_distance"]
+    assert few["real_distance"] < 5 * many["real_distance"]
+
+
 def test_the_command_takes_an_archive_or_a_folder_with_or_without_a_model(tiny_run, capsys):
     np.save("real.npy", blobs(60, seed=1))
     ddpm_np.sample(tiny_run, out="made", num_samples=20, steps=3)
