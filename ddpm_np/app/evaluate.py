@@ -27,6 +27,7 @@ from .route import choose_variance, clip_within
 
 
 @taking(*MODEL, *EVALUATION, *MACHINE, SEED)
+@working()
 def evaluate(model: Source = None, data: Any = None, **options: Any) -> dict[str, Any]:
     """The variational bound on `data` in bits/dim, and the distance of any `samples` from it."""
     out, exact, seed = options.get("out"), options.get("exact", False), options.get("seed", 0)
@@ -69,7 +70,7 @@ def bound_terms(model: Model, images: Array, variance: str, exact: bool, seed: i
     work = partial(measure_terms, model.network, abar, clip, LARGENESS.get(variance))
     t, weight = choose_times(len(images), model.diffusion.timesteps, exact, seed)
     parts = []
-    with working(), progress_bar("evaluating", t.size, "term") as bar:
+    with progress_bar("evaluating", t.size, "term") as bar:
         for terms in batches(t.size, 4 * model.full_batch()):
             pixels = images[np.array(terms) // t.shape[1]]
             keys, labels = Random.for_images(seed, terms).keys, model.labels(None, len(terms))

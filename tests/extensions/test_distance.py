@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 import ddpm_np
+from ddpm_np.backends.guest import working
 from ddpm_np.extensions.distance import distances
 from tests.helpers import blobs, command
 
@@ -16,6 +17,12 @@ FAULTS = {
     "tint": lambda x: x + np.array([12, 0, 0]),
     "collapse": lambda x: x[np.arange(len(x)) % 10],
 }
+
+
+@pytest.fixture(autouse=True)
+def one_blas_thread():
+    with working():
+        yield
 
 
 def test_real_images_get_about_the_real_distance():
