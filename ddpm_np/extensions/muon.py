@@ -25,7 +25,7 @@ def orthogonalise(X: Array) -> Array:
     A round multiplies X by a polynomial P of the small A = X^T X, so X can wait for all at once.
     """
     (a, b, c), A = QUINTIC, X.swapaxes(1, 2) @ X
-    identity = np.eye(A.shape[1], dtype=A.dtype, like=A)
+    identity = np.diag(np.ones_like(A[0, 0]))
     product = identity / (np.trace(A, axis1=1, axis2=2)[:, None, None] + 1e-36) ** 0.5
     A = product @ A @ product
     for _ in range(ROUNDS):

@@ -108,6 +108,7 @@ def test_gpus_reduce_in_place_through_nccl_and_outside_any_graph(cupy, monkeypat
         return SimpleNamespace(allReduce=all_reduce)
 
     nccl = SimpleNamespace(NcclCommunicator=communicator, NCCL_FLOAT32=7, NCCL_SUM=0)
+    nccl.get_unique_id = None  # only the first rank may call it
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
     monkeypatch.setitem(vars(cupy.cuda), "nccl", nccl)
     backend = FastGpu(cupy, "fp16")

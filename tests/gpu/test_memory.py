@@ -131,7 +131,7 @@ def test_a_preview_that_does_not_fit_is_skipped_and_changes_nothing(cupy, monkey
     def crowded(self, name, **size):
         with room_for(cupy, 2**14 if self.step < 3 else 32 * MIB):
             draw(self, name, **size)
-        batches.append(self.model().full_batch())
+        batches.append(self.run.model().full_batch())
 
     train("roomy", max_steps=6)
     monkeypatch.setattr(journal.Journal, "draw", crowded)
