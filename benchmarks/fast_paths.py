@@ -32,7 +32,7 @@ def plain(*names: str) -> list[tuple]:
     return [(fast_cpu.CpuOps, name, getattr(Ops, name)) for name in names]
 
 
-NORMS = "group_norm", "group_norm_backward", "norm_silu_dropout", "norm_silu_dropout_backward"
+NORMS = "norm_silu_dropout", "norm_silu_dropout_backward"
 PATHS = {  # what switches it off, and the cases that it is there for
     "Winograd convolution": (plain("conv"), [SMALL, PAPER]),
     "GroupNorm and SiLU in few passes": (plain(*NORMS), [SMALL, PAPER]),

@@ -10,7 +10,7 @@ from ddpm_np.arrays import Array
 from ddpm_np.backends.backend import Backend, Weights
 from ddpm_np.nn.blocks import Attention, ResBlock
 from ddpm_np.nn.config import UNetConfig
-from ddpm_np.nn.gradient_check import gradient_errors, random_weights, there_and_back
+from ddpm_np.nn.gradient_check import gradient_errors, random_weights
 from ddpm_np.nn.layers import Conv, Dense, GroupNorm, NormSilu
 from ddpm_np.nn.operations import Norm, Ops
 from ddpm_np.nn.parameters import Layout
@@ -39,8 +39,13 @@ class Case(NamedTuple):
         run = backend.begin(Weights(self, params), np.zeros_like(params), self.images)
         run.random = Random(backend.to_device(Random.for_images(0, range(self.images)).keys))
         inputs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in self.inputs]
-        results = there_and_back(self.layer, run, list(map(backend.to_device, inputs)))
-        return {name: backend.to_host(x) for name, x in results.items() if name != "loss"}
+        y = self.layer.forward(run, *map(backend.to_device, inputs))
+        dy = np.random.default_rng(1).normal(size=y.shape).astype(y.dtype)
+        dinputs = self.layer.backward(run, backend.to_device(dy))
+        names = [f"input {i}" for i, x in enumerate(inputs) if x.dtype.kind == "f"]
+        results = {"output": y} | run.grads
+        results |= zip(names, dinputs if isinstance(dinputs, tuple) else [dinputs], strict=False)
+        return {name: backend.to_host(x) for name, x in results.items()}
 
     def difference(self, backend: Backend) -> float:
         """The worst relative error, in the output or a gradient, against the float64 reference."""

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Array
 from ..io.checkpoint import FILE_NAME, load_checkpoint
 from ..io.diffusers import download, is_diffusers_folder, load_diffusers, save_diffusers
-from ..io.errors import UserError, require
+from ..io.errors import UserError, explaining, require
 from ..io.outputs import PathLike, require_unused
 from ..io.progress import say
 from ..io.settings import Diffusion, Plan
@@ -47,11 +47,9 @@ def read_model(model: Source, ema: bool = True) -> Contents:
     if path.suffix in (".safetensors", ".bin") and is_diffusers_folder(path.parent):
         raise UserError(f"{path} is only the weights; give their folder, {path.parent}")
     if is_diffusers_folder(path):
-        try:
+        with explaining(f"cannot load {model}"):
             require(ema, "it has one set of weights only; leave out --no-ema")
             return load_diffusers(path)
-        except UserError as error:
-            raise UserError(f"cannot load {model}: {error}") from error
     if path.is_dir():
         path /= FILE_NAME
         require(path.exists(), f"{model} holds no {FILE_NAME} and no diffusers config.json")

@@ -13,7 +13,7 @@ from ..nn.parameters import Layout
 from ..nn.unet import UNet
 from ..schedule import SCHEDULES
 from ..training import Recipe
-from .errors import UserError, blame_file, require
+from .errors import blame_file, explaining, require
 from .machine import require_memory
 from .numpy_files import read_member
 from .outputs import atomic_write
@@ -40,18 +40,16 @@ def save_checkpoint(path: Path, plan: Plan, layout: Layout, vectors: dict[str, A
 
 def load_checkpoint(path: Path, *kinds: str) -> tuple[Plan, dict[str, Array]]:
     """The plan, and the flat vectors that are asked for by name."""
-    try:
-        with blame_file("it is cut short, damaged or not a checkpoint; use another copy"):
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                require("header" in archive, "it is not a ddpm_np checkpoint; train.py writes one")
-                plan = read_header(archive)
-                whole = set(kinds) <= {"ema"} or "params/conv_in.bias" in archive
-                require(whole, "it is a snapshot, which holds the EMA weights only")
-                layout = UNet(plan.unet).layout
-                require_memory(4 * layout.size * len(kinds), "its weights", "use a larger machine")
-                return plan, {kind: read_vector(archive, kind, layout) for kind in kinds}
-    except UserError as error:
-        raise UserError(f"cannot load {path}: {error}") from error
+    damaged = blame_file("it is cut short, damaged or not a checkpoint; use another copy")
+    with explaining(f"cannot load {path}"), damaged:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            require("header" in archive, "it is not a ddpm_np checkpoint; train.py writes one")
+            plan = read_header(archive)
+            whole = set(kinds) <= {"ema"} or "params/conv_in.bias" in archive
+            require(whole, "it is a snapshot, which holds the EMA weights only")
+            layout = UNet(plan.unet).layout
+            require_memory(4 * layout.size * len(kinds), "its weights", "use a larger machine")
+            return plan, {kind: read_vector(archive, kind, layout) for kind in kinds}
 
 
 def read_header(archive: Any) -> Plan:

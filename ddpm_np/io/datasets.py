@@ -13,7 +13,7 @@ from PIL import Image
 
 from ..arrays import Array
 from .download import PUBLISHED, cached
-from .errors import UserError, blame_file, checked, require, require_choice, require_int
+from .errors import UserError, blame_file, checked, explaining, require, require_choice, require_int
 from .folders import Notes, Place, choose, list_files, note_left_out
 from .images import NOT_PICTURES, Size, conform, read_pictures
 from .numpy_files import as_pixels, read_arrays, read_cifar, read_idx
@@ -80,7 +80,7 @@ def load_data(
     require_choice("split", split, ("train", "test"))
     name = data if is_path(data) else "the bundled Fashion-MNIST" if data is None else "the array"
     notes = [f"read from {name}"]
-    try:
+    with explaining(f"cannot use {name} as data"):
         if data is None or is_path(data):
             found = read_source(BUNDLED if data is None else data, size, split, notes)
         else:
@@ -91,8 +91,6 @@ def load_data(
             notes = list(found.notes or notes)
             loaded = found.notes and images.dtype == np.uint8 and images.ndim == 4 and len(images)
             found = labelled(replace(found, images=images if loaded else as_pixels(images, notes)))
-    except UserError as error:
-        raise UserError(f"cannot use {name} as data: {error}") from error
     images = conform(found.images, size, channels, notes)
     if isinstance(images, np.memmap) and images.nbytes <= COPIED_BYTES:
         images = np.array(images)

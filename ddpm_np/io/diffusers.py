@@ -15,7 +15,7 @@ from ..nn.config import UNetConfig
 from ..nn.parameters import Layout
 from ..nn.unet import UNet
 from .config_json import Json, diffusion_from_json, diffusion_to_json, unet_from_json, unet_to_json
-from .errors import UserError, blame_file, require
+from .errors import UserError, blame_file, explaining, require
 from .outputs import PathLike, new_folder
 from .progress import say
 from .settings import Diffusion, validate_model
@@ -52,15 +52,10 @@ def download(name: str) -> Path:
     """The model's folder in the hub's cache. Its settings are checked before its weights come."""
     fetch = hub_extra("huggingface_hub").snapshot_download
     hub_extra("safetensors")
-    try:
+    missing = "it is not on the disk or the Hugging Face hub; check the name and the connection"
+    with explaining(f"cannot load {name}"), blame_file(missing):
         read_settings(Path(fetch(name, allow_patterns=["*.json"])))
         return Path(fetch(name, allow_patterns=[ANY_WEIGHTS, f"unet/{ANY_WEIGHTS}"]))
-    except UserError as error:
-        raise UserError(f"cannot load {name}: {error}") from error
-    except Exception as error:  # the hub's and the HTTP client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        problem = f"there is no model at {name}, and the Hugging Face hub gave none of that name"
-        raise UserError(f"{problem} ({reason}); check the name and the connection") from error
 
 
 def read_json(path: Path) -> Json:

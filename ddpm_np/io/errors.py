@@ -28,7 +28,17 @@ def blame_file(problem: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{problem} ({type(error).__name__}: {error})") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{problem} ({type(error).__name__}: {reason})") from error
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """A mistake that is found inside becomes the reason for this."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{failure}: {error}") from error
 
 
 def require_int(name: str, value: Any, low: int, high: int) -> None:

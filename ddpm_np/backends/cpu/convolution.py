@@ -6,14 +6,17 @@ Tiles are (products, tile rows x tile columns x N, C), ready for one batched mat
 """
 
 import math
+import os
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...arrays import Array
+from ..guest import keeper
 from ..threads import BLOCK, blocks, each, here
 from ..winograd import Tiling
-from .products import MOST_WORK, PANEL, aligned, avx512, grid, matmul, multiply, times_panels
+from .products import MOST_WORK, PANEL, avx512, grid, matmul, multiply, times_panels
 
 Axis = tuple[Array, int]  # the matrix along one axis, and how far apart its windows lie
 EVERY_ROW = slice(None)
@@ -32,7 +35,9 @@ def transform_filters(weight: Array, tiling: Tiling, training: bool) -> Filters:
     paneled = avx512() and c_out % PANEL == 0
     if paneled and not training:  # the backward pass needs whole rows; there, panels are only views
         taps = grid(taps, c_in, PANEL)
-    U = aligned((len(tiling.GG), *taps.shape[1:]), weight.dtype)
+    make = partial(np.empty, (len(tiling.GG), *taps.shape[1:]), weight.dtype)
+    # Any thread may get here first, and glibc would keep room for U with each. So one makes all.
+    U = keeper(os.getpid()).submit(make).result() if weight.size > BLOCK else make()
     cores = here.team.cores  # the other threads are about to wait for it
     matmul(tiling.GG, taps.reshape(9, -1), U.reshape(len(U), -1), cores)
     return Filters(grid(U, c_in, PANEL) if paneled and training else U, tiling, training)

@@ -57,10 +57,6 @@ class CpuOps(NormOps):
             return np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
         return add_bias(matmul(rows(x), weight).reshape(*x.shape[:-1], -1), bias)
 
-    def dense_backward(self, dy: Array, x: Array, weight: Array) -> Gradients:
-        dy = rows(dy)
-        return matmul(dy, weight.T).reshape(x.shape), matmul(rows(x).T, dy), self.column_sums(dy)
-
     def attention(self, qkv: Array, heads: int) -> tuple[Array, Any]:
         if self.training:
             return super().attention(qkv, heads)

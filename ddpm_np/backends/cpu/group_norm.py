@@ -4,7 +4,7 @@ That takes fewer passes than the reference does, and each block stays in the cac
 """
 
 import math
-from functools import cache, partialmethod
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class NormOps(Ops):
     training = True
 
     def norm_silu_dropout(
-        self, x: Array, gamma: Array, beta: Array, norm: Norm, dropout: Any, silu: bool = True
+        self, x: Array, gamma: Array, beta: Array, norm: Norm, dropout: Any
     ) -> tuple[Array, Any]:
         H, W, N, C = shape = x.shape
         x, group = x.reshape(-1, abreast(H * W, N * C) * N * C), (H * W, C // norm.groups)
@@ -33,7 +33,7 @@ class NormOps(Ops):
         inv_std = 1 / np.sqrt(mean_square - mean * mean + norm.eps)
         scale = (inv_std.reshape(-1, C) * gamma).ravel()
         shift = (beta - (mean * scale).reshape(-1, C)).ravel()
-        y, slope = scaled_silu(x, scale, shift, self.training) if silu else (x * scale + shift, 0)
+        y, slope = scaled_silu(x, scale, shift, self.training)
         if dropout:
             kept, boost = dropout.kept(shape), 1 / (1 - dropout.rate)
             y *= (mask := np.multiply(kept, boost, dtype=x.dtype, order="C").reshape(x.shape))
@@ -43,8 +43,7 @@ class NormOps(Ops):
     def norm_silu_dropout_backward(self, dy: Array, saved: Any) -> Gradients:
         """The reference's formula with x_hat written out, which leaves dx = a dz + b x + c."""
         x, mean, inv_std, a, slope, group = saved
-        dz = dy.reshape(x.shape)
-        dz = np.multiply(slope, dz, out=slope) if np.ndim(slope) else dz.copy()
+        dz = np.multiply(slope, dy.reshape(x.shape), out=slope)
         sums = sums_and_products(dz, x)
         sums[1] = (sums[1] - mean * sums[0]) * inv_std  # now of dz and of dz x_hat
         via_mean, via_variance = group_means(sums * a, len(x), *group)
@@ -60,9 +59,6 @@ class NormOps(Ops):
         each(finish, blocks(*x.shape))
         dbeta, dgamma = sums.reshape(2, -1, dy.shape[3]).sum(axis=1)
         return dz.reshape(dy.shape), dgamma, dbeta
-
-    group_norm: Any = partialmethod(norm_silu_dropout, dropout=None, silu=False)
-    group_norm_backward: Any = norm_silu_dropout_backward
 
 
 @cache
@@ -89,36 +85,24 @@ def scaled_silu(x: Array, scale: Array, shift: Array, with_slope: bool) -> tuple
     """y = z sigmoid(z) for z = scale x + shift, and dy/dz = (1 + z - y) sigmoid(z)."""
     y = np.empty_like(x)
     slope = np.empty_like(x) if with_slope else y
-    # NumPy's tanh takes half as long as its exp with AVX-512, and longer without.
-    factor, silu = (0.5, silu_by_tanh) if avx512() else (-1, silu_by_exp)
-    scale, shift = factor * scale, factor * shift
+    # NumPy's tanh takes half as long as its exp with AVX-512, and longer without. With u = k z,
+    # sigmoid(z) / k is 1 + tanh(u) for k = 1/2, and 1 / (-1 - exp(u)) for k = -1.
+    k, times = (0.5, np.multiply) if avx512() else (-1, np.divide)
+    scale, shift = k * scale, k * shift
 
+    @np.errstate(over="ignore")  # exp(u) may be infinite; u / inf = 0 is then right
     def apply(piece: slice) -> None:
-        scaled_z = np.multiply(x[piece], scale, out=slope[piece])
-        scaled_z += shift
-        silu(scaled_z, y[piece], with_slope)
+        u = np.multiply(x[piece], scale, out=slope[piece])
+        u += shift
+        if k > 0:
+            np.add(1, gate := np.tanh(u), out=gate)
+        else:
+            np.subtract(-1, gate := np.exp(u), out=gate)
+        times(u, gate, out=y[piece])
+        if with_slope:
+            u -= k * y[piece]
+            u += k
+            times(u, gate, out=u)
 
     each(apply, blocks(*x.shape))
     return y, slope if with_slope else 0
-
-
-def silu_by_tanh(half_z: Array, y: Array, with_slope: bool) -> None:
-    """The slope takes the place of the input, as it does below."""
-    twice_sigmoid = np.tanh(half_z)
-    twice_sigmoid += 1
-    np.multiply(half_z, twice_sigmoid, out=y)
-    if with_slope:
-        half_z -= 0.5 * y
-        half_z += 0.5
-        half_z *= twice_sigmoid
-
-
-@np.errstate(over="ignore")  # exp(-z) may be infinite; z / inf = 0 is then right
-def silu_by_exp(minus_z: Array, y: Array, with_slope: bool) -> None:
-    divisor = np.exp(minus_z)
-    np.subtract(-1, divisor, out=divisor)  # negating both sides of each fraction saves a pass
-    np.divide(minus_z, divisor, out=y)
-    if with_slope:
-        minus_z += y
-        minus_z -= 1
-        minus_z /= divisor

@@ -5,15 +5,12 @@ larger one it first copies both, and that can take as long as Winograd's thin pr
 The limits here are those of its sgemm_small_kernel_permit_skylakex.c.
 """
 
-import math
-import os
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import numpy as np
 
 from ...arrays import Array
-from ..guest import blas, keeper
+from ..guest import blas
 from ..threads import each, here
 
 MOST_WORK = 10**6  # multiply-adds
@@ -103,12 +100,3 @@ def times_panels(a: Array, panels: Array) -> Array:
     rows, _ = piece(m, k, PANEL, False)
     matmul(grid(a, rows, k), panels, grid(out, rows, PANEL))
     return out
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An empty array that starts a cache line, so that no load of a panel's row straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    make = partial(np.empty, size + 64, np.uint8)
-    # Any thread may get here first, and glibc would keep room for it with each. So one makes all.
-    memory = keeper(os.getpid()).submit(make).result() if size > 2**20 else make()
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
