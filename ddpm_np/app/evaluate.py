@@ -14,6 +14,7 @@ from ..extensions.likelihood import Terms, choose_times, measure_terms, rate_dis
 from ..io.datasets import load_data
 from ..io.errors import require
 from ..io.figures import DARK, chart
+from ..io.images import KEPT_SIDE
 from ..io.outputs import new_folder, require_unused
 from ..io.progress import progress_bar, say
 from ..io.settings import LARGENESS
@@ -31,23 +32,19 @@ from .route import choose_variance, clip_within
 def evaluate(model: Source = None, data: Any = None, **options: Any) -> dict[str, Any]:
     """The variational bound on `data` in bits/dim, and the distance of any `samples` from it."""
     out, exact, seed = options.get("out"), options.get("exact", False), options.get("seed", 0)
-    samples: Any = options.get("samples")
     require_unused(out)
     require(data is not None, "give --data: images that the model was not trained on")
-    loaded, result = None, dict[str, Any]()
+    samples, loaded, result = options.get("samples"), None, dict[str, Any]()
     if model is not None or samples is None or any(Path("runs").glob("*/checkpoint.npz")):
         loaded = load(model, ema=options.get("ema"), **only(MACHINE, options))
         variance = choose_variance(loaded.diffusion, options.get("variance"))
         loaded.labels(None, 1)  # refuse now a model that cannot do without a class
         require_room(loaded.backend, loaded.unet, loaded.full_batch(), training=False)
-    form = (loaded.image_shape[:2], loaded.image_shape[2]) if loaded else ()
+        real = load_data(data, loaded.image_shape[:2], loaded.image_shape[2], split="test")
+        say(real.summary)
     if samples is not None:
-        samples = load_data(samples, *form).images
-    real = load_data(data, *(form or (samples.shape[1:3], samples.shape[3])), split="test")
-    say(real.summary)
-    if samples is not None:
-        require(len(samples) > 1 and len(real.images) > 3, "a distance needs more images than that")
-        result = distances(samples, real.images)
+        large = loaded and max(loaded.image_shape) > KEPT_SIDE  # `load_data` would shrink those
+        result = distance_of(samples, data, real.images.shape[1:3] if large else None)
     folder = new_folder(out, "samples")
     if loaded:
         images = real.images[: options.get("num_images")]
@@ -63,6 +60,15 @@ def evaluate(model: Source = None, data: Any = None, **options: Any) -> dict[str
     (folder / "result.json").write_text(json.dumps(result) + "\n")
     say(f"Wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return result
+
+
+def distance_of(samples: Any, data: Any, size: Any) -> dict[str, float]:
+    """At the samples' size and in colour if either is, though the newest run may be neither."""
+    made = load_data(samples, size).images
+    real = load_data(data, made.shape[1:3], 3 if made.shape[3] == 3 else None, split="test")
+    say(f"Comparing {len(made):,} samples with {real.summary}")
+    require(len(made) > 1 and len(real.images) > 3, "a distance needs more images than that")
+    return distances(np.broadcast_to(made, (len(made), *real.images.shape[1:])), real.images)
 
 
 def bound_terms(model: Model, images: Array, variance: str, exact: bool, seed: int) -> Terms:

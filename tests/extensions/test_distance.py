@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -53,3 +54,17 @@ def test_the_command_takes_an_archive_or_a_folder_with_or_without_a_model(tiny_r
     assert results[0] == results[1] and results[0].items() < results[2].items()
     assert results[0]["sample_distance"] > results[0]["real_distance"] > 0
     assert "bits_per_dim" in results[2]
+
+
+def test_a_newest_run_of_other_images_does_not_change_the_distance(tiny_run):
+    alone = ddpm_np.evaluate(data=REAL[:60], samples=FAULTS["tint"](OTHERS[:30]).clip(0, 255))
+    shutil.copytree(tiny_run, "runs/other")
+    beside = ddpm_np.evaluate(data=REAL[:60], samples=FAULTS["tint"](OTHERS[:30]).clip(0, 255))
+    assert alone.items() < beside.items()
+
+
+def test_grey_samples_are_far_from_data_in_colour():
+    coloured = (REAL * np.array([1, 0.8, 0.6])).astype(np.uint8)
+    grey = np.array([Image.fromarray(image).convert("L") for image in coloured[300:400]])
+    found = ddpm_np.evaluate(data=coloured[:300], samples=grey)
+    assert found["sample_distance"] > 5 * found["real_distance"]
