@@ -20,7 +20,7 @@ PRESETS = {
     # Tuned for a few minutes on two CPU cores. Its size, channels and levels follow the data.
     "small": Plan(
         UNetConfig(widths=(24, 32, 32), blocks=1, attention_levels=(), groups=4, dropout=0.0),
-        Diffusion(schedule="cosine", variance="small", skip=True),
+        Diffusion(schedule="shifted-cosine", variance="small", skip=True),
         Recipe(5800, 20, lr=3.5e-3, warmup=50, cooldown=1.0, beta2=0.98, max_norm=0.1, flip=False),
     ),
     "cifar10": Plan(UNetConfig(), Diffusion(), Recipe()),
