@@ -94,9 +94,14 @@ def shaped(unet: UNetConfig, preset: str, options: Options) -> UNetConfig:
 def initial_weights(plan: Plan) -> Array:
     unet = UNet(plan.unet)
     params = unet.layout.initial(plan.recipe.seed)
-    if plan.preset == "small":  # to a short run, the time's quick sinusoids are only noise
+    if plan.preset == "small":  # three head starts for a short run; docs/quality.md measures each
+        named = unet.layout.views(params)
         quick = unet.time.frequencies(like=params) * plan.diffusion.timesteps > 20
-        unet.layout.views(params)[unet.time.dense1.weight][np.tile(quick, 2)] = 0
+        named[unet.time.dense1.weight][np.tile(quick, 2)] = 0  # these sinusoids would act as noise
+        named[unet.conv_in.weight] *= np.pad([[3]], 1)[..., None, None]  # 1x1: pixels stay apart
+        for name in named:
+            if name.endswith(("norm1.bias", "norm2.bias", "norm_out.bias")):
+                named[name][:] = -0.5  # SiLU's output then has a mean of about zero
     return params
 
 

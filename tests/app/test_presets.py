@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from ddpm_np import UserError
 from ddpm_np.app.presets import initial_weights, make_plan
+from ddpm_np.nn.operations import Ops
 from ddpm_np.nn.unet import UNet
 
 
@@ -47,6 +49,16 @@ def test_only_small_starts_deaf_to_the_quick_sinusoids():
         plan = make_plan(preset, (32, 32, 3), {"width": 24})
         rows = UNet(plan.unet).layout.views(initial_weights(plan))["time.dense1.weight"]
         assert (~rows.any(axis=1)).sum() == silent and rows[[11, 23]].all()
+
+
+def test_only_small_starts_with_single_pixels_and_centred_activations():
+    z = np.random.default_rng(0).standard_normal(10_000)
+    for preset, taps, mean in (("small", 1, 0), ("cifar10", 9, 0.21)):
+        plan = make_plan(preset, (32, 32, 3), {"width": 24})
+        named = UNet(plan.unet).layout.views(initial_weights(plan))
+        assert named["conv_in.weight"].any(axis=(2, 3)).sum() == taps
+        for norm in ("down.0.0.norm1", "up.1.1.norm2", "norm_out"):
+            assert Ops().silu(z + named[f"{norm}.bias"][0]).mean() == pytest.approx(mean, abs=0.03)
 
 
 def test_a_presets_attention_stays_near_16_pixels():
