@@ -61,7 +61,7 @@ def draw_quality() -> None:
 
     for name, title in (("Error", "held-out error"), ("ResNet", "ResNet distance")):
         lines = [(who, c, column(who, "Minutes"), column(who, name)) for who, c in COLOURS.items()]
-        panels.append(np.asarray(chart(f"{title} by minutes of one core; lower is better", lines)))
+        panels.append(np.asarray(chart(f"{title} by minutes on two cores; lower is better", lines)))
     Image.fromarray(np.vstack(panels)).save(DOCS / "images" / "quality.png")
 
 
